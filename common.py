@@ -269,13 +269,13 @@ class Envs:
 
     def observe(self, obs: Array) -> None:
         self.obs_array, self.obs = obs, torch.from_numpy(obs).to(self.run.device)
+        self.age = np.array([episode.length for episode in self.episodes])
 
     def step(self, action: Tensor | Array) -> Transition[Array]:
         run, episodes = self.run, self.episodes
         action = action.numpy(force=True) if isinstance(action, Tensor) else action
         run.check_finite("action", action)
         decoded = run.spaces.decode(action)
-        age = np.array([episode.length for episode in episodes])
         for episode, row in zip(episodes, decoded, strict=True):
             episode.actions += row.tobytes()
         results = map(Episode.step, episodes, run.spaces.split(decoded))
@@ -285,9 +285,8 @@ class Envs:
         run.check_finite("observation", next_obs)
         run.check_finite("reward", sum(rewards))
         reward = np.sign(reward) if self.clip_rewards else reward
-        step = Transition(
-            self.obs_array, action, reward, next_obs, np.array(terminated), np.array(ended), age
-        )
+        flags = np.array(terminated), np.array(ended)
+        step = Transition(self.obs_array, action, reward, next_obs, *flags, self.age)
         if any(ended):
             run.log_episodes(list(itertools.compress(episodes, ended)))
             for index in itertools.compress(range(len(episodes)), ended):

@@ -1,0 +1,192 @@
+"""Deep Q-network (DQN), with switches for double Q, dueling, prioritised replay and n-step returns.
+
+Act greedily on a network's action values, but at random with chance epsilon, and keep every transition. Fit the
+network to one-step targets on transitions replayed in random order, which breaks their correlation. The
+targets come from a copy of the network that is refreshed only now and then, so that they hold still:
+
+    minimise  mean[ (r + gamma max_a' Q_target(s', a') - Q(s, a))^2 ]
+
+Mnih et al., 2015, "Human-level control through deep reinforcement learning", Nature 518
+
+    python algos/dqn.py --env CartPole-v1
+    python algos/dqn.py --env Pendulum-v1 --action-bins 5 --total-steps 5e4
+
+Departures from the paper: Adam with a falling rate in place of RMSprop; squared errors unless --huber; a time
+limit bootstraps; the two dueling streams share their hidden layers.
+"""
+
+import copy
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING or __package__ != "plainrl.algos":  # a checkout, or a copy with common.py beside it
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+else:
+    from .. import common
+
+
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    total_steps: common.Size = 100_000  # environment steps, summed over all copies
+    num_envs: common.Size = 1  # copies of the environment
+    action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
+    buffer_size: common.Size = 100_000  # transitions kept for replay
+    learning_starts: common.Count = 1_000  # steps before the first update
+    train_every: common.Size = 4  # steps between rounds of learning
+    gradient_steps: common.Size = 1  # updates in a round
+    batch_size: common.Size = 128  # samples in one gradient step
+    hidden: common.Sizes = (128, 128)  # widths of the hidden layers
+    lr: common.NonNegative = 1e-3  # learning rate
+    anneal_lr: bool = True  # lower the rate linearly to 0 over the run
+    optimizer: common.OptimizerName = "adam"  # the paper's is RMSprop
+    optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON: momentum, betas, eps and so on
+    gamma: common.Fraction = 0.99  # discount
+    target_every: common.Size = 200  # steps between updates of the target network
+    tau: common.Fraction = 1.0  # how far each of those moves it; 1 copies the weights
+    epsilon_start: common.Fraction = 1.0  # chance of a random action at first
+    epsilon_end: common.Fraction = 0.02  # and once it has fallen
+    exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
+    huber: bool = False  # let the loss grow only linearly once an error passes 1
+    double_q: bool = False  # the online network picks the next action (van Hasselt et al., 2016)
+    dueling: bool = False  # learn a state value and advantages (Wang et al., 2016)
+    n_step: common.Size = 1  # rewards in a target before it bootstraps
+    prioritized: bool = False  # replay large errors more often (Schaul et al., 2016)
+    priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
+    priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run
+
+
+def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
+    """The layers that turn an observation into a vector, and its size. A vector needs none."""
+    if not spaces.image:
+        return [], spaces.obs_size
+    # (channels, kernel, stride): Nature DQN's for large frames, MinAtar's for small grids
+    convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if spaces.large_image else [(16, 3, 1)]
+    layers: list[nn.Module] = [common.ScalePixels(spaces)]
+    channels, height, width = spaces.obs_shape
+    for outputs, kernel, stride in convolutions:
+        layers += [nn.Conv2d(channels, outputs, kernel, stride), nn.ReLU()]
+        channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+    return [*layers, nn.Flatten()], channels * height * width
+
+
+def dueling_q(value: Tensor, advantage: Tensor) -> Tensor:
+    """Wang et al.'s equation 9, from [batch, 1, ...] and [batch, actions, ...]."""
+    return value + advantage - advantage.mean(1, keepdim=True)
+
+
+class QNetwork(nn.Module):
+    def __init__(self, spaces: common.Spaces, args: Args) -> None:
+        super().__init__()
+        self.num_actions, self.dueling = spaces.action_size, args.dueling
+        layers, inputs = conv_trunk(spaces)
+        for width in args.hidden:
+            layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True)]
+            inputs = width
+        self.net = nn.Sequential(*layers, nn.Linear(inputs, self.num_actions + self.dueling))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The value of each action, [batch, actions]."""
+        output: Tensor = self.net(obs)
+        return dueling_q(output[:, :1], output[:, 1:]) if self.dueling else output
+
+    def best_action(self, obs: Tensor) -> Tensor:
+        return self.forward(obs).argmax(-1)
+
+
+def epsilon_at(progress: float, args: Args) -> float:
+    fallen = progress / args.exploration_fraction if progress < args.exploration_fraction else 1
+    return args.epsilon_start + fallen * (args.epsilon_end - args.epsilon_start)
+
+
+@torch.inference_mode()
+def epsilon_greedy(q_network: QNetwork, obs: Tensor, epsilon: float) -> Tensor:
+    greedy = q_network.best_action(obs)
+    explore = torch.rand(len(obs), device=obs.device) < epsilon
+    return torch.where(explore, torch.randint_like(greedy, q_network.num_actions), greedy)
+
+
+@torch.no_grad()
+def td_target(batch: common.Batch, q_network: QNetwork, target_network: QNetwork, double_q: bool) -> Tensor:
+    """[batch]. One network that both picks and values the next action overrates it; double Q uses two."""
+    next_q: Tensor = target_network(batch.next_obs)
+    next_action = q_network.best_action(batch.next_obs) if double_q else next_q.argmax(-1)
+    return batch.reward + batch.discount * next_q.gather(-1, next_action[:, None]).squeeze(-1)
+
+
+def td_loss(q: Tensor, target: Tensor, weight: Tensor, huber: bool) -> Tensor:
+    """The weighted mean loss. All three tensors are [batch]."""
+    loss = nn.functional.huber_loss if huber else nn.functional.mse_loss
+    return (weight * loss(q, target, reduction="none")).mean()
+
+
+@torch.no_grad()
+def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> None:
+    """follower += tau (leader - follower), for all the weights in one call."""
+    torch._foreach_lerp_(followers, leaders, tau)
+
+
+def train(args: Args) -> Path:
+    run = common.Run(args, __file__, actions=["Discrete"], pixels=True)
+    envs = common.Envs(run, args.num_envs)
+    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step)
+    priorities = common.Priorities(replay, args.priority_alpha)
+    q_network = QNetwork(run.spaces, args).to(run.device)
+    target_network = copy.deepcopy(q_network)
+    optimizer = common.make_optimizer(
+        args.optimizer, q_network.parameters(), args.optimizer_kwargs, lr=args.lr
+    )
+    state = {
+        "envs": envs,
+        "replay": replay,
+        "priorities": priorities,
+        "q_network": q_network,
+        "target_network": target_network,
+        "optimizer": optimizer,
+    }
+
+    for progress in run.iterations(state, policy=q_network):
+        if args.anneal_lr:
+            optimizer.param_groups[0]["lr"] = args.lr * (1 - progress)
+        epsilon = epsilon_at(progress, args)
+        beta = args.priority_beta + progress * (1 - args.priority_beta)
+
+        replay.add(envs.step(epsilon_greedy(q_network, envs.obs, epsilon)))
+
+        for _ in run.due(args.train_every, after=args.learning_starts, times=args.gradient_steps):
+            if args.prioritized:
+                batch, weight = priorities.sample(args.batch_size, beta)
+            else:
+                batch, weight = replay.sample(args.batch_size), torch.ones((), device=run.device)
+            target = td_target(batch, q_network, target_network, args.double_q)
+            q = q_network(batch.obs).gather(-1, batch.action[:, None]).squeeze(-1)
+            loss = td_loss(q, target, weight, args.huber)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if args.prioritized:
+                priorities.update(batch.indices, target - q)
+            run.log(td_loss=loss, q=q, action=batch.action, epsilon=epsilon)
+
+        for _ in run.due(args.target_every):
+            move_towards([*target_network.parameters()], [*q_network.parameters()], args.tau)
+    return run.dir
+
+
+def load_policy(path: str | Path) -> common.Policy:
+    return common.load_policy(path, Args, QNetwork)
+
+
+def main() -> None:
+    with common.clear_errors():
+        train(common.parse(Args, __doc__))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""Parallelised Q-network (PQN): Q-learning with no replay and no target network.
+
+Many copies of the environment give a batch varied enough to stand in for replay, and layer normalisation keeps
+bootstrapping stable without a frozen copy of the network. Each short rollout is turned into Q(lambda) returns,
+which the network fits for a few epochs:
+
+    G_t = r_t + gamma [ (1 - lambda) max_a Q(s_t+1, a) + lambda G_t+1 ],   minimise  mean[ (G_t - Q(s_t, a_t))^2 ]
+
+Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning", https://arxiv.org/abs/2407.04811
+
+    python algos/pqn.py --env CartPole-v1
+
+Departures from the paper: Adam in place of RAdam; a time limit bootstraps; a convolution's output is normalised
+as a whole, not pixel by pixel.
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING or __package__ != "plainrl.algos":  # a checkout, or a copy with common.py beside it
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+else:
+    from .. import common
+
+
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    total_steps: common.Size = 300_000  # environment steps, summed over all copies
+    num_envs: common.Size = 32  # copies of the environment
+    action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
+    rollout_steps: common.Size = 32  # steps of each copy in a rollout
+    epochs: common.Size = 4  # passes over each rollout
+    batch_size: common.Size = 128  # samples in one gradient step
+    hidden: common.Sizes = (128, 128)  # widths of the hidden layers
+    lr: common.NonNegative = 5e-4  # learning rate
+    anneal_lr: bool = True  # lower the rate linearly to 0 over the run
+    gamma: common.Fraction = 0.99  # discount
+    q_lambda: common.Fraction = 0.9  # 0 for one-step targets, 1 for the rollout's own returns
+    max_grad_norm: common.Positive = 10.0  # longer gradients are scaled down to this norm
+    epsilon_start: common.Fraction = 1.0  # chance of a random action at first
+    epsilon_end: common.Fraction = 0.02  # and once it has fallen
+    exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
+
+
+def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
+    """The layers that turn an observation into a vector, and its size. A vector needs none."""
+    if not spaces.image:
+        return [], spaces.obs_size
+    # (channels, kernel, stride): Nature DQN's for large frames, MinAtar's for small grids
+    convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if spaces.large_image else [(16, 3, 1)]
+    layers: list[nn.Module] = [common.ScalePixels(spaces)]
+    channels, height, width = spaces.obs_shape
+    for outputs, kernel, stride in convolutions:
+        layers += [nn.Conv2d(channels, outputs, kernel, stride), nn.ReLU()]
+        channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+    return [*layers, nn.Flatten()], channels * height * width
+
+
+class QNetwork(nn.Module):
+    def __init__(self, spaces: common.Spaces, args: Args) -> None:
+        super().__init__()
+        self.num_actions = spaces.action_size
+        trunk, inputs = conv_trunk(spaces)
+        layers: list[nn.Module] = []
+        for layer in trunk:  # a GroupNorm with one group is a LayerNorm over a whole feature map
+            layers += [layer, nn.GroupNorm(1, layer.out_channels)] if isinstance(layer, nn.Conv2d) else [layer]
+        for width in args.hidden:
+            layers += [nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU(inplace=True)]
+            inputs = width
+        self.net = nn.Sequential(*layers, nn.Linear(inputs, self.num_actions))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The value of each action, [batch, actions]."""
+        output: Tensor = self.net(obs)
+        return output
+
+    def best_action(self, obs: Tensor) -> Tensor:
+        return self.forward(obs).argmax(-1)
+
+
+def epsilon_at(progress: float, args: Args) -> float:
+    fallen = progress / args.exploration_fraction if progress < args.exploration_fraction else 1
+    return args.epsilon_start + fallen * (args.epsilon_end - args.epsilon_start)
+
+
+@torch.inference_mode()
+def epsilon_greedy(q_network: QNetwork, obs: Tensor, epsilon: float) -> Tensor:
+    greedy = q_network.best_action(obs)
+    explore = torch.rand(len(obs), device=obs.device) < epsilon
+    return torch.where(explore, torch.randint_like(greedy, q_network.num_actions), greedy)
+
+
+@torch.no_grad()
+def lambda_returns(rollout: common.Transition[Tensor], next_q: Tensor, gamma: float, lam: float) -> Tensor:
+    """Peng's Q(lambda), [steps, copies] like `next_q`, the highest value in each next state."""
+    returns = rollout.reward + gamma * next_q * ~rollout.terminated
+    decay = gamma * lam * ~rollout.ended
+    for t in reversed(range(len(returns) - 1)):
+        returns[t] += decay[t] * (returns[t + 1] - next_q[t])
+    return returns
+
+
+def train(args: Args) -> Path:
+    run = common.Run(args, __file__, actions=["Discrete"], pixels=True)
+    envs = common.Envs(run, args.num_envs)
+    q_network = QNetwork(run.spaces, args).to(run.device)
+    parameters = [*q_network.parameters()]
+    optimizer = torch.optim.Adam(parameters, lr=args.lr, fused=True)
+    state = {"envs": envs, "q_network": q_network, "optimizer": optimizer}
+
+    for progress in run.iterations(state, policy=q_network):
+        if args.anneal_lr:
+            optimizer.param_groups[0]["lr"] = args.lr * (1 - progress)
+        epsilon = epsilon_at(progress, args)
+
+        steps = [envs.step(epsilon_greedy(q_network, envs.obs, epsilon)) for _ in range(args.rollout_steps)]
+        rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
+        obs, action = rollout.obs.flatten(0, 1), rollout.action.flatten(0, 1)
+        with torch.no_grad():
+            next_q = torch.stack([q_network(next_obs).amax(-1) for next_obs in rollout.next_obs])
+        target = lambda_returns(rollout, next_q, args.gamma, args.q_lambda).flatten()
+
+        for batch in common.minibatches(len(obs), args.batch_size, args.epochs):
+            q = q_network(obs[batch]).gather(-1, action[batch, None]).squeeze(-1)
+            loss = nn.functional.mse_loss(q, target[batch])
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            optimizer.step()
+        run.log(td_loss=loss, q=q, action=action, epsilon=epsilon)
+    return run.dir
+
+
+def load_policy(path: str | Path) -> common.Policy:
+    return common.load_policy(path, Args, QNetwork)
+
+
+def main() -> None:
+    with common.clear_errors():
+        train(common.parse(Args, __doc__))
+
+
+if __name__ == "__main__":
+    main()

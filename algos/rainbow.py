@@ -1,0 +1,261 @@
+"""Rainbow: DQN with six extensions, each of which can be switched off.
+
+The network gives each action a distribution of returns over fixed atoms z, not just a mean, and explores through
+learned noise on its weights. The target distribution is the next state's, shifted by the rewards, shrunk by the
+discount and projected back onto the atoms. Double Q, dueling, prioritised replay and n-step returns complete it:
+
+    minimise  KL( project(R_n + gamma^n z, p_target(s', a*)) || p(s, a) ),  where a* = argmax_a' Q(s', a')
+
+Hessel et al., 2018, "Rainbow: Combining Improvements in Deep Reinforcement Learning",
+https://arxiv.org/abs/1710.02298
+
+    python algos/rainbow.py --env CartPole-v1
+
+Plain C51 is --no-noisy --no-double-q --no-dueling --no-prioritized --n-step 1.
+
+Departures from the paper: the rate falls; a time limit bootstraps; the two dueling streams share their hidden
+layers; the support is wider, to suit rewards that come at every step.
+"""
+
+import copy
+import itertools
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING or __package__ != "plainrl.algos":  # a checkout, or a copy with common.py beside it
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+else:
+    from .. import common
+
+
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    total_steps: common.Size = 100_000  # environment steps, summed over all copies
+    num_envs: common.Size = 1  # copies of the environment
+    action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
+    buffer_size: common.Size = 100_000  # transitions kept for replay
+    learning_starts: common.Count = 1_000  # steps before the first update
+    train_every: common.Size = 4  # steps between rounds of learning
+    gradient_steps: common.Size = 1  # updates in a round
+    batch_size: common.Size = 64  # samples in one gradient step
+    hidden: common.Sizes = (128, 128)  # widths of the hidden layers
+    lr: common.NonNegative = 1e-3  # learning rate
+    anneal_lr: bool = True  # lower the rate linearly to 0 over the run
+    gamma: common.Fraction = 0.99  # discount
+    target_every: common.Size = 200  # steps between updates of the target network
+    tau: common.Fraction = 1.0  # how far each of those moves it; 1 copies the weights
+    distributional: bool = True  # learn distributions of returns (Bellemare et al., 2017), not means
+    atoms: common.Size = 51  # points in the support
+    v_min: common.Real = -100.0  # the lowest discounted return in the support
+    v_max: common.Real = 100.0  # and the highest
+    noisy: bool = True  # explore with noisy layers (Fortunato et al., 2018), not epsilon-greedily
+    noise_std: common.NonNegative = 0.5  # their initial spread, before division by the root of the fan-in
+    epsilon_start: common.Fraction = 1.0  # chance of a random action at first
+    epsilon_end: common.Fraction = 0.02  # and once it has fallen
+    exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
+    double_q: bool = True  # the online network picks the next action (van Hasselt et al., 2016)
+    dueling: bool = True  # learn a state value and advantages (Wang et al., 2016)
+    n_step: common.Size = 3  # rewards in a target before it bootstraps
+    prioritized: bool = True  # replay large errors more often (Schaul et al., 2016)
+    priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
+    priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run
+
+
+def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
+    """The layers that turn an observation into a vector, and its size. A vector needs none."""
+    if not spaces.image:
+        return [], spaces.obs_size
+    # (channels, kernel, stride): Nature DQN's for large frames, MinAtar's for small grids
+    convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if spaces.large_image else [(16, 3, 1)]
+    layers: list[nn.Module] = [common.ScalePixels(spaces)]
+    channels, height, width = spaces.obs_shape
+    for outputs, kernel, stride in convolutions:
+        layers += [nn.Conv2d(channels, outputs, kernel, stride), nn.ReLU()]
+        channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
+    return [*layers, nn.Flatten()], channels * height * width
+
+
+def dueling_q(value: Tensor, advantage: Tensor) -> Tensor:
+    """Wang et al.'s equation 9, from [batch, 1, ...] and [batch, actions, ...]."""
+    return value + advantage - advantage.mean(1, keepdim=True)
+
+
+class NoisyLinear(nn.Linear):
+    """Factorised Gaussian noise on the weights, drawn afresh at each call. In eval mode there is none."""
+
+    def __init__(self, inputs: int, outputs: int, std: float) -> None:
+        super().__init__(inputs, outputs)
+        self.weight_std = nn.Parameter(torch.full((outputs, inputs), std / math.sqrt(inputs)))
+        self.bias_std = nn.Parameter(torch.full((outputs,), std / math.sqrt(inputs)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(x)
+        noise = torch.randn(self.in_features + self.out_features, device=x.device)
+        noise = noise.sign() * noise.abs().sqrt()
+        input_noise, output_noise = noise[: self.in_features], noise[self.in_features :]
+        weight = self.weight.addcmul(self.weight_std, output_noise.outer(input_noise))
+        return nn.functional.linear(x, weight, self.bias.addcmul(self.bias_std, output_noise))
+
+
+class QNetwork(nn.Module):
+    support: Tensor
+
+    def __init__(self, spaces: common.Spaces, args: Args) -> None:
+        super().__init__()
+        self.num_actions, self.dueling = spaces.action_size, args.dueling
+        self.atoms = args.atoms if args.distributional else 1
+        self.register_buffer("support", torch.linspace(args.v_min, args.v_max, self.atoms))
+        layers, inputs = conv_trunk(spaces)
+        for width in (*args.hidden, (self.num_actions + self.dueling) * self.atoms):
+            layer = NoisyLinear(inputs, width, args.noise_std) if args.noisy else nn.Linear(inputs, width)
+            layers += [layer, nn.ReLU(inplace=True)]
+            inputs = width
+        self.net = nn.Sequential(*layers[:-1])
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """Logits, [batch, actions, atoms]. With no distribution, the one output is the value itself."""
+        output: Tensor = self.net(obs).view(len(obs), -1, self.atoms)
+        return dueling_q(output[:, :1], output[:, 1:]) if self.dueling else output
+
+    def mean(self, output: Tensor) -> Tensor:
+        """The expected return, from [..., atoms] to [...]."""
+        return output.softmax(-1) @ self.support if self.atoms > 1 else output.squeeze(-1)
+
+    def best_action(self, obs: Tensor) -> Tensor:
+        return self.mean(self(obs)).argmax(-1)
+
+
+def epsilon_at(progress: float, args: Args) -> float:
+    fallen = progress / args.exploration_fraction if progress < args.exploration_fraction else 1
+    return args.epsilon_start + fallen * (args.epsilon_end - args.epsilon_start)
+
+
+@torch.inference_mode()
+def epsilon_greedy(q_network: QNetwork, obs: Tensor, epsilon: float) -> Tensor:
+    greedy = q_network.best_action(obs)
+    explore = torch.rand(len(obs), device=obs.device) < epsilon
+    return torch.where(explore, torch.randint_like(greedy, q_network.num_actions), greedy)
+
+
+def project(returns: Tensor, probs: Tensor, support: Tensor) -> Tensor:
+    """Split each return's probability between the two atoms around it. In and out, [batch, atoms]."""
+    last = len(support) - 1
+    position = ((returns - support[0]) / (support[-1] - support[0]) * last).clamp(0, last)
+    below = position.nan_to_num().long().clamp(max=last - 1)
+    upper_share = position - below  # 0 on an exact atom, whose mass then all stays below
+    projected = torch.zeros_like(probs).scatter_add(-1, below, probs * (1 - upper_share))
+    return projected.scatter_add(-1, below + 1, probs * upper_share)
+
+
+@torch.no_grad()
+def td_target(batch: common.Batch, q_network: QNetwork, target_network: QNetwork, double_q: bool) -> Tensor:
+    """Probabilities, [batch, atoms]; with no distribution, values, [batch, 1]."""
+    output: Tensor = target_network(batch.next_obs)
+    next_action = q_network.best_action(batch.next_obs) if double_q else q_network.mean(output).argmax(-1)
+    output = output[torch.arange(len(output)), next_action]
+    reward, discount = batch.reward[:, None], batch.discount[:, None]
+    if q_network.atoms == 1:
+        return reward + discount * output
+    return project(reward + discount * q_network.support, output.softmax(-1), q_network.support)
+
+
+def losses_and_priorities(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Each [batch]: both the KL divergence or, with no distribution, the squared and the plain error."""
+    if output.shape[-1] == 1:
+        error = (target - output).squeeze(-1)
+        return error.square(), error
+    divergence = nn.functional.kl_div(output.log_softmax(-1), target, reduction="none").sum(-1)
+    return divergence, divergence
+
+
+def fits_support(rewards: list[float], args: Args) -> bool:
+    """Whether the discounted return from each step of an episode is within the support. Warns if not."""
+    returns = list(itertools.accumulate(reversed(rewards), lambda later, now: now + args.gamma * later))
+    fits = args.v_min <= min(returns) and max(returns) <= args.v_max
+    if not fits:
+        common.say(
+            f"warning: discounted returns from {min(returns):.1f} to {max(returns):.1f} leave the support, "
+            f"{args.v_min:g} to {args.v_max:g}, and are clipped: widen --v-min and --v-max."
+        )
+    return fits
+
+
+@torch.no_grad()
+def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> None:
+    """follower += tau (leader - follower), for all the weights in one call."""
+    torch._foreach_lerp_(followers, leaders, tau)
+
+
+def train(args: Args) -> Path:
+    common.require(args.atoms > 1 and args.v_min < args.v_max, "need --atoms above 1, --v-min below --v-max")
+    run = common.Run(args, __file__, actions=["Discrete"], pixels=True)
+    envs = common.Envs(run, args.num_envs)
+    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step)
+    priorities = common.Priorities(replay, args.priority_alpha)
+    q_network = QNetwork(run.spaces, args).to(run.device)
+    target_network = copy.deepcopy(q_network)
+    optimizer = torch.optim.Adam(q_network.parameters(), lr=args.lr, eps=1.5e-4, fused=True)
+    state = {
+        "envs": envs,
+        "replay": replay,
+        "priorities": priorities,
+        "q_network": q_network,
+        "target_network": target_network,
+        "optimizer": optimizer,
+    }
+    watching = args.distributional  # the first copy's rewards, until they leave the support
+    rewards: list[float] = []
+
+    for progress in run.iterations(state, policy=q_network):
+        if args.anneal_lr:
+            optimizer.param_groups[0]["lr"] = args.lr * (1 - progress)
+        epsilon = 0.0 if args.noisy else epsilon_at(progress, args)
+        beta = args.priority_beta + progress * (1 - args.priority_beta)
+
+        replay.add(step := envs.step(epsilon_greedy(q_network, envs.obs, epsilon)))
+        if watching:
+            rewards.append(float(step.reward[0]))
+            if step.ended[0] or len(rewards) == common.LONGEST_EPISODE:
+                watching, rewards = fits_support(rewards, args), []
+
+        for _ in run.due(args.train_every, after=args.learning_starts, times=args.gradient_steps):
+            if args.prioritized:
+                batch, weight = priorities.sample(args.batch_size, beta)
+            else:
+                batch, weight = replay.sample(args.batch_size), torch.ones((), device=run.device)
+            target = td_target(batch, q_network, target_network, args.double_q)
+            output = q_network(batch.obs)[torch.arange(args.batch_size), batch.action]
+            losses, priority = losses_and_priorities(output, target)
+            loss = (weight * losses).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if args.prioritized:
+                priorities.update(batch.indices, priority)
+            run.log(td_loss=loss, q=q_network.mean(output), action=batch.action, epsilon=epsilon)
+
+        for _ in run.due(args.target_every):
+            move_towards([*target_network.parameters()], [*q_network.parameters()], args.tau)
+    return run.dir
+
+
+def load_policy(path: str | Path) -> common.Policy:
+    return common.load_policy(path, Args, QNetwork)
+
+
+def main() -> None:
+    with common.clear_errors():
+        train(common.parse(Args, __doc__))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,185 @@
+"""Twin delayed DDPG (TD3): DDPG with three changes that stop the actor exploiting its critic's errors.
+
+Targets use the lower of two critics, since an actor seeks out whatever one critic overrates. Noise on the target
+action smooths away narrow peaks in Q. The actor and the targets move less often than the critics, which have
+time to settle:
+
+    critics: minimise  mean[ (r + gamma min_j Q_target_j(s', mu_target(s') + noise) - Q_i(s, a))^2 ]
+    actor:   maximise  mean[ Q_1(s, mu(s)) ]
+
+Fujimoto et al., 2018, "Addressing Function Approximation Error in Actor-Critic Methods",
+https://arxiv.org/abs/1802.09477
+
+    python algos/td3.py --env Pendulum-v1
+
+The paper's setting is --hidden 400 300 --batch-size 100 --lr 1e-3 --critic-lr 1e-3 --tau 5e-3
+--learning-starts 1e4 --total-steps 1e6.
+
+Departures from the paper: the critics' losses are averaged, not summed, which Adam does not notice.
+"""
+
+import copy
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING or __package__ != "plainrl.algos":  # a checkout, or a copy with common.py beside it
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+else:
+    from .. import common
+
+
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    env: str = "Pendulum-v1"  # a Gymnasium id, or module:name
+    total_steps: common.Size = 20_000  # environment steps, summed over all copies
+    eval_every: common.Count = 10_000  # steps between evaluations; 0 leaves only the final one
+    num_envs: common.Size = 1  # copies of the environment
+    buffer_size: common.Size = 1_000_000  # transitions kept for replay
+    learning_starts: common.Count = 1_000  # steps of random actions before the first update
+    train_every: common.Size = 1  # steps between rounds of learning
+    gradient_steps: common.Size = 1  # updates in a round
+    batch_size: common.Size = 128  # samples in one gradient step
+    hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    lr: common.NonNegative = 1e-3  # the actor's learning rate
+    critic_lr: common.NonNegative = 2e-3  # the critic's
+    gamma: common.Fraction = 0.99  # discount
+    n_step: common.Size = 1  # rewards in a target before it bootstraps
+    tau: common.Fraction = 0.005  # how far the target networks move at each of their updates
+    critic_weight_decay: common.NonNegative = 0.0  # L2 penalty on the critic's weights
+    noise: Literal["gaussian", "ou"] = "gaussian"  # independent at each step, or Ornstein-Uhlenbeck
+    noise_std: common.NonNegative = 0.1  # of each step's new noise, where actions span -1 to 1
+    ou_theta: common.Fraction = 0.15  # share of Ornstein-Uhlenbeck noise that fades at each step
+    target_noise_std: common.NonNegative = 0.2  # of the noise on target actions
+    target_noise_clip: common.NonNegative = 0.5  # its largest size
+    policy_delay: common.Size = 2  # critic updates for each update of the actor and the targets
+
+
+def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for width in hidden:
+        layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True)]
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+
+
+class Actor(nn.Module):
+    def __init__(self, spaces: common.Spaces, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """[batch, action_size], where -1 to 1 spans the action space."""
+        return torch.tanh(self.net(obs))
+
+    best_action = forward
+
+
+class Critic(nn.Module):
+    """Two independent estimates of Q, so that the lower can be trusted."""
+
+    def __init__(self, spaces: common.Spaces, args: Args) -> None:
+        super().__init__()
+        self.nets = nn.ModuleList(mlp(spaces.obs_size + spaces.action_size, args.hidden, 1) for _ in range(2))
+
+    def forward(self, obs: Tensor, action: Tensor, count: int = 2) -> Tensor:
+        """Q(obs, action) by the first `count` of them, [count, batch]."""
+        inputs = torch.cat([obs, action], -1)
+        return torch.stack([self.nets[index](inputs).squeeze(-1) for index in range(count)])
+
+
+def next_noise(noise: Tensor, args: Args) -> Tensor:
+    """Gaussian noise is the Ornstein-Uhlenbeck process that remembers nothing."""
+    remembered = 1 - args.ou_theta if args.noise == "ou" else 0
+    return remembered * noise + args.noise_std * torch.randn_like(noise)
+
+
+@torch.no_grad()
+def td_target(batch: common.Batch, target_actor: Actor, target_critic: Critic, args: Args) -> Tensor:
+    """[batch]"""
+    next_action = target_actor(batch.next_obs)
+    noise = args.target_noise_std * torch.randn_like(next_action)
+    next_action = (next_action + noise.clamp(-args.target_noise_clip, args.target_noise_clip)).clamp(-1, 1)
+    next_q: Tensor = target_critic(batch.next_obs, next_action).amin(0)
+    return batch.reward + batch.discount * next_q
+
+
+@torch.no_grad()
+def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> None:
+    """follower += tau (leader - follower), for all the weights in one call."""
+    torch._foreach_lerp_(followers, leaders, tau)
+
+
+def train(args: Args) -> Path:
+    run = common.Run(args, __file__, actions=["Box"])
+    envs = common.Envs(run, args.num_envs)
+    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step)
+    actor, critic = Actor(run.spaces, args).to(run.device), Critic(run.spaces, args).to(run.device)
+    target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
+    actor_weights: list[Tensor] = [*actor.parameters()]
+    weights = [*actor_weights, *critic.parameters()]
+    target_weights: list[Tensor] = [*target_actor.parameters(), *target_critic.parameters()]
+    actor_optimizer = torch.optim.Adam(actor_weights, lr=args.lr, fused=True)
+    critic_optimizer = torch.optim.Adam(
+        critic.parameters(), lr=args.critic_lr, weight_decay=args.critic_weight_decay, fused=True
+    )
+    noise = torch.zeros(args.num_envs, run.spaces.action_size, device=run.device)
+    state = {
+        "envs": envs,
+        "replay": replay,
+        "actor": actor,
+        "critic": critic,
+        "target_actor": target_actor,
+        "target_critic": target_critic,
+        "actor_optimizer": actor_optimizer,
+        "critic_optimizer": critic_optimizer,
+        "noise": noise,
+    }
+
+    for _ in run.iterations(state, policy=actor):
+        with torch.no_grad():
+            if run.step < args.learning_starts:
+                action = 2 * torch.rand_like(noise) - 1
+            else:
+                noise[envs.age == 0] = 0
+                noise[:] = next_noise(noise, args)
+                action = (actor(envs.obs) + noise).clamp(-1, 1)
+        replay.add(envs.step(action))
+
+        for update in run.due(args.train_every, after=args.learning_starts, times=args.gradient_steps):
+            batch = replay.sample(args.batch_size)
+            target = td_target(batch, target_actor, target_critic, args)
+            q = critic(batch.obs, batch.action)
+            critic_loss = (q - target).square().mean()
+            critic_optimizer.zero_grad()
+            critic_loss.backward()
+            critic_optimizer.step()
+            run.log(critic_loss=critic_loss, q=q, action=batch.action)
+
+            if (update + 1) % args.policy_delay:
+                continue
+            actor_loss = -critic(batch.obs, actor(batch.obs), count=1).mean()
+            actor_optimizer.zero_grad()
+            actor_loss.backward(inputs=actor_weights)  # through the critic, but not into it
+            actor_optimizer.step()
+            move_towards(target_weights, weights, args.tau)
+            run.log(actor_loss=actor_loss)
+    return run.dir
+
+
+def load_policy(path: str | Path) -> common.Policy:
+    return common.load_policy(path, Args, Actor)
+
+
+def main() -> None:
+    with common.clear_errors():
+        train(common.parse(Args, __doc__))
+
+
+if __name__ == "__main__":
+    main()
