@@ -1,0 +1,162 @@
+"""Measure how much a saved policy relies on each feature of its observations.
+
+Play some episodes and take each feature's mean. Then play the same episodes again, once for each feature,
+showing the policy that mean in place of the feature's true value. The return lost is its importance.
+
+    python benchmarks/importance.py RUN --episodes 20 --chart importance.png
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple, flatdim, flatten, unflatten
+from tqdm import tqdm
+
+if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+    from benchmarks import evaluate
+else:
+    from .. import common
+    from . import evaluate
+
+MOST_FEATURES = 1000  # each costs a whole evaluation
+MOST_BARS = 30
+
+
+@dataclass(kw_only=True)
+class Args(evaluate.PlayArgs):
+    chart: Path | None = Path("importance.png")  # a .png, .svg or .pdf file; None for the table alone
+
+
+class Feature(NamedTuple):
+    name: str  # how Python would index it
+    columns: common.Array  # where it lies in the flattened observation
+    space: gym.Space[Any]  # that it is part of
+
+
+class Score(NamedTuple):
+    name: str
+    lost: float  # the mean over episodes of the return with the feature, less the return without
+    error: float  # the standard error of that mean
+
+
+def features(space: Any, columns: common.Array, name: str = "obs") -> Iterator[Feature]:
+    """Each number is a feature, except that a one-hot code is one, and so is each channel of an image."""
+    if isinstance(space, Discrete):
+        yield Feature(name, columns, space)
+    elif isinstance(space, Dict | Tuple | MultiDiscrete):
+        for key, part in parts(space):
+            yield from features(part, columns[: flatdim(part)], f"{name}[{key}]")
+            columns = columns[flatdim(part) :]
+    else:
+        columns = columns.reshape(space.shape)
+        layout = common.Spaces(common.describe_space(space), common.describe_space(Discrete(1)), 0, True)
+        if not layout.image:
+            for index in np.ndindex(space.shape):
+                yield Feature(name + str(list(index) or ""), columns[index], space)
+        elif columns.ndim == 2:  # one grey frame
+            yield Feature(name, columns, space)
+        else:
+            axis, prefix = (2, ":, :, ") if layout.channels_last else (0, "")
+            for channel in range(space.shape[axis]):
+                yield Feature(f"{name}[{prefix}{channel}]", columns.take(channel, axis), space)
+
+
+def parts(space: Any) -> list[tuple[str, Any]]:
+    """Subscripts and their spaces, in the order that `flatten` lays them out."""
+    if isinstance(space, MultiDiscrete):
+        return [(str(list(index))[1:-1], Discrete(n)) for index, n in np.ndenumerate(space.nvec)]
+    pairs = space.items() if isinstance(space, Dict) else enumerate(space)
+    return [(repr(key), part) for key, part in pairs]
+
+
+def hold(space: gym.Space[Any], feature: Feature, mean: common.Array, obs: Any) -> Any:
+    """`obs` with one feature at its mean or, where that is not a valid value, at the nearest that is."""
+    value = mean[feature.columns]
+    if isinstance(feature.space, Discrete):
+        value = np.arange(len(value)) == value.argmax()  # the commonest category
+    elif np.dtype(feature.space.dtype).kind != "f":
+        value = value.round()
+    flat = np.array(flatten(space, obs))
+    flat[feature.columns] = value
+    return unflatten(space, flat)
+
+
+def baseline(env: common.Env, policy: common.Policy, seeds: list[int]) -> tuple[common.Array, common.Array]:
+    """Each episode's return, and the mean of the flattened observations that the policy acted on."""
+    returns, total, steps = np.zeros(len(seeds)), np.zeros(policy.spaces.obs_size), 0
+    for number, seed in enumerate(seeds):
+        for obs, _, reward, *_ in common.play(env, policy, seed):
+            returns[number] += reward
+            total += np.asarray(flatten(policy.spaces.observation_space, obs))
+            steps += 1
+    return returns, total / steps
+
+
+def draw(scores: list[Score], title: str, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    names, lost, errors = zip(*scores[:MOST_BARS], strict=True)
+    shown = f" (the top {MOST_BARS} of {len(scores)})" if len(scores) > MOST_BARS else ""
+    with matplotlib.rc_context({"text.parse_math": False}):  # a $ in a user's name is only a $
+        figure = Figure(figsize=(7, 1.5 + 0.3 * len(names)), dpi=150, layout="constrained")
+        axes = figure.subplots()
+        axes.barh(names, lost, xerr=errors, capsize=3)
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.invert_yaxis()
+        axes.set(
+            title=title + shown, xlabel="return lost with the feature held at its mean (± standard error)"
+        )
+        common.write_atomically(path, lambda file: figure.savefig(file, format=path.suffix[1:]))
+
+
+def importance(args: Args) -> list[Score]:
+    """Print and draw every feature's score, and give them with the most important first."""
+    seeds, scores = args.seeds(), []
+    common.require(len(seeds) >= 2, "--episodes must be at least 2, to give a standard error")
+    if args.chart:
+        evaluate.require_output("--chart", args.chart, ".png", ".svg", ".pdf")
+        evaluate.require_extra("--chart", "matplotlib", "plot")
+    with evaluate.open_run(args) as (policy, env):
+        space = policy.spaces.observation_space
+        found = list(features(space, np.arange(flatdim(space))))
+        too_many = f"{len(found):,} features are too many to try one by one: the limit is {MOST_FEATURES:,}"
+        common.require(len(found) <= MOST_FEATURES, too_many)
+        returns, mean = baseline(env, policy, seeds)
+        for feature in tqdm(found, unit="feature", leave=False, disable=None):
+            held = functools.partial(hold, space, feature, mean)
+            blinded: common.Env = gym.wrappers.TransformObservation(env, held, space)
+            # The same seeds again, so that an episode's own luck cancels out of the difference.
+            lost = returns - [sum(step[2] for step in common.play(blinded, policy, seed)) for seed in seeds]
+            scores.append(Score(feature.name, float(lost.mean()), float(lost.std(ddof=1) / len(lost) ** 0.5)))
+    scores.sort(key=lambda score: -score.lost)
+
+    title = f"Return {returns.mean():.1f} over {len(seeds):,} episodes with every feature"
+    width = max(len("feature"), *(len(score.name) for score in scores))
+    print(f"{title}\n{'feature':<{width}}  return lost  standard error")
+    for score in scores:
+        print(f"{score.name:<{width}}  {score.lost:11.2f}  {score.error:14.2f}")
+    if args.chart:
+        draw(scores, title, args.chart)
+        print(f"Saved the chart in {args.chart}")
+    return scores
+
+
+def main() -> None:
+    torch.set_num_threads(1)  # more only slow a batch of one down
+    with common.clear_errors():
+        importance(tyro.cli(Args, description=__doc__))
+
+
+if __name__ == "__main__":
+    main()

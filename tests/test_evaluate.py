@@ -1,0 +1,283 @@
+"""benchmarks/evaluate.py: scores, clips, recordings, and which code it runs."""
+
+import shutil
+import sys
+import tracemalloc
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from PIL import Image, ImageSequence
+from support import ROOT, script, train
+from tiny_envs import Counter
+
+import common
+from benchmarks import evaluate
+
+COUNTER = ["--env", "tiny_envs:Counter"]
+
+
+class Dot(Counter):
+    """Draws the count as a white cell in a row of four, in floats as MinAtar does."""
+
+    def __init__(self, render_mode=None, fps=20):
+        super().__init__()
+        self.metadata = {"render_modes": ["rgb_array", "human"], "render_fps": fps}
+        self.render_mode = render_mode
+
+    def step(self, action):
+        if self.render_mode == "human":
+            print("drawn")
+        return super().step(action)
+
+    def render(self):
+        return np.eye(4)[None, self.count, :, None].repeat(3, axis=2)
+
+
+class Echo(gym.Env):
+    """Its reward is the action it was sent. It counts its steps in one image, which it overwrites."""
+
+    def __init__(self, nested=False):
+        self.image, self.nested = np.zeros((4, 4, 3), np.uint8), nested
+        self.observation_space, self.action_space = Box(0, 255, (4, 4, 3), np.uint8), Discrete(4, start=5)
+        if nested:
+            self.observation_space = Dict(turn=Discrete(2), bits=MultiBinary(2))
+
+    def observe(self):
+        return {"turn": int(self.image.max()) % 2, "bits": np.int8([0, 1])} if self.nested else self.image
+
+    def reset(self, *, seed=None, options=None):
+        self.image[:] = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.image += 1
+        return self.observe(), action, False, self.image.max() == 100, {}
+
+
+class Broken(Counter):
+    def step(self, action):
+        raise RuntimeError("a bug in the environment")
+
+
+@pytest.fixture(scope="module")
+def cartpole(tmp_path_factory):
+    return train("ppo", tmp_path_factory.mktemp("cartpole"), env="CartPole-v1")
+
+
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    return train("ppo", tmp_path_factory.mktemp("counter"), env="tiny_envs:Counter")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the command in an empty folder with no display, and gives its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*words):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["evaluate.py", *map(str, words)])
+        try:
+            evaluate.main()
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run
+
+
+def frames(path):
+    with Image.open(path) as clip:
+        return [(np.array(f.convert("RGB")), f.info["duration"]) for f in ImageSequence.Iterator(clip)]
+
+
+def test_returns_are_those_of_the_loaded_policy_on_the_seeded_episodes(cartpole):
+    env, policy = gym.make("CartPole-v1"), script("ppo").load_policy(cartpole)
+    seeds = [common.episode_seed("evaluate", 7, number) for number in range(6)]
+    expected = [len(list(common.play(env, policy, seed))) for seed in seeds]
+    assert len(set(expected)) > 1
+    for run in (cartpole, cartpole / "best.pt"):
+        assert evaluate.evaluate(evaluate.Args(run=run, episodes=6, seed=7)).tolist() == expected
+
+
+def test_the_runs_environment_flags_apply_unless_replaced(command, tmp_path):
+    run = train(
+        "ppo", tmp_path / "run", env="tiny_envs:OneState", env_kwargs={"steps": 9}, max_episode_steps=7
+    )
+    words = run, "--env", "tiny_envs:OneState", "--episodes", "1e1"
+    assert command(*words) == (
+        0,
+        "Return 7.0 +/- 0.0 over 10 episodes (min 7.0, max 7.0, mean length 7.0)\n",
+        "",
+    )
+    assert "Return 9.0" in command(*words, "--max-episode-steps", 0)[1]
+    assert "Return 2.0" in command(*words, "--env-kwargs", '{"steps": 2}')[1]
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_a_recording_holds_each_transition_once(command, counter, truncate):
+    kwargs = '{"truncate": true}' if truncate else "{}"
+    command(counter, *COUNTER, "--env-kwargs", kwargs, "--episodes", 2, "--record", "data.npz")
+    data = {name: array.tolist() for name, array in np.load("data.npz").items()}
+    policy = script("ppo").load_policy(counter)
+    assert data == {
+        "observations": [[0], [1], [2]] * 2,
+        "actions": [policy([count]) for count in range(3)] * 2,
+        "rewards": [1] * 6,
+        "next_observations": [[1], [2], [3]] * 2,
+        "terminals": [False, False, not truncate] * 2,
+        "timeouts": [False, False, truncate] * 2,
+    }
+
+
+def test_epsilon_is_seeded_and_the_recording_has_raw_images_and_the_actions_taken(tmp_path):
+    run, path = train("ppo", tmp_path / "run", env="test_evaluate:Echo"), tmp_path / "data.npz"
+
+    def record(**flags):
+        evaluate.evaluate(evaluate.Args(run=run, env="test_evaluate:Echo", episodes=4, record=path, **flags))
+        return dict(np.load(path))
+
+    greedy, noisy = record(), record(epsilon=0.4)
+    assert (noisy["observations"].dtype, noisy["observations"].shape) == (np.uint8, (400, 4, 4, 3))
+    assert noisy["observations"][:, 0, 0, 0].tolist() == [*range(100)] * 4
+    assert noisy["next_observations"][:, 0, 0, 0].tolist() == [*range(1, 101)] * 4
+    assert np.array_equal(noisy["actions"], noisy["rewards"]) and set(noisy["actions"]) == {5, 6, 7, 8}
+    assert np.mean(noisy["actions"] != greedy["actions"]) == pytest.approx(0.4 * 3 / 4, abs=0.06)
+    assert np.array_equal(record(epsilon=0.4)["actions"], noisy["actions"])
+    assert not np.array_equal(record(epsilon=0.4, seed=2)["actions"], noisy["actions"])
+
+
+def test_dict_observations_are_recorded_flat(command):
+    train("ppo", "run", env="test_evaluate:Echo", env_kwargs={"nested": True})
+    command("run", "--env", "test_evaluate:Echo", "--episodes", 1, "--record", "data.npz")
+    assert np.load("data.npz")["observations"][:2].tolist() == [[1, 0, 0, 1], [0, 1, 0, 1]]
+
+
+def test_a_recurrent_policy_is_reset_and_sees_the_steps_taken_at_random():
+    class Memory(list):
+        spaces = common.Spaces(*[common.describe_space(Discrete(2))] * 2, 0, False)
+        __call__, reset = list.append, list.clear
+
+    memory = Memory(["the last episode"])
+    list(common.play(Counter(), evaluate.EpsilonGreedy(memory, epsilon=1, seed=1), seed=1))
+    assert memory == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("fps", "cells", "duration"), [(20, [0, 1, 2, 3], 50), (50, [0, 2, 3], 40)])
+def test_a_clip_shows_every_episode_enlarged_and_in_real_time(command, counter, fps, cells, duration):
+    dot = "--env", "test_evaluate:Dot", "--env-kwargs", f'{{"fps": {fps}}}'
+    command(counter, *dot, "--episodes", 2, "--video", "clip.gif")
+    for (frame, milliseconds), cell in zip(frames("clip.gif"), cells * 2, strict=True):
+        assert (frame.shape, milliseconds) == ((50, 200, 3), duration)
+        assert frame[25, 25::50, 0].tolist() == [255 * (index == cell) for index in range(4)]
+
+
+def test_both_episodes_of_a_pygame_clip_show_motion(command, cartpole):
+    command(cartpole, "--episodes", 2, "--max-episode-steps", 6, "--video", "clip.gif")
+    images = [frame for frame, _ in frames("clip.gif")]
+    assert len(images) == 8 and (images[0] != images[3]).any() and (images[4] != images[7]).any()
+
+
+def test_filming_keeps_no_frames_in_memory(tmp_path):
+    env, noise = Dot(), np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8)
+    env.render = lambda: noise
+    with open(tmp_path / "clip", "wb") as file:
+        film = evaluate.Film(env, file)
+        film.reset()
+        tracemalloc.start()
+        for _ in range(100):
+            film.step(0)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < file.tell() / 5
+
+
+def test_render_asks_the_environment_for_a_window(command, counter, monkeypatch):
+    monkeypatch.setattr(evaluate, "has_display", lambda: True)
+    assert command(counter, "--env", "test_evaluate:Dot", "--episodes", 2, "--render")[1].count("drawn") == 6
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "add --env tiny_envs:Counter"),
+        (["--env", "Nowhere-v0"], "cannot make Nowhere-v0"),
+        (["--env", "CartPole-v1"], "the policy's observations are"),
+        ([*COUNTER, "--env-kwargs", '{"continuous": true}'], "the policy's actions are Discrete(2)"),
+        ([*COUNTER, "--env-kwargs", "[]"], "--env-kwargs must be a JSON object"),
+        ([*COUNTER, "--max-episode-steps", "-1"], "--max-episode-steps must be"),
+        ([*COUNTER, "--video", "clip.gif"], "must take render_mode='rgb_array'"),
+        ([*COUNTER, "--script", "missing.py"], "missing.py is not a Python file"),
+        ([*COUNTER, "--script", ROOT / "tests" / "tiny_envs.py"], "give --script a training script"),
+        (["--episodes", 0], "--episodes must be"),
+        (["--seed", -1], "--seed must be"),
+        (["--epsilon", "nan"], "--epsilon must be"),
+        (["--video", "clip.mp4"], "--video must end in .gif"),
+        (["--record", "last.pt"], "--record must end in .npz"),
+        (["--record", "nowhere/data.npz"], "cannot write nowhere/data.npz"),
+        (["--render", "--video", "clip.gif"], "drop --render or --video"),
+    ],
+)
+def test_bad_input_gets_a_line_or_two_and_leaves_no_file(command, counter, tmp_path, words, message):
+    status, out, error = command(counter, *words)
+    assert (status, out) == (2, "") and message in error and error.count("\n") <= 2
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems always have a display")
+def test_a_missing_display_names_the_way_round_it(command, counter, monkeypatch):
+    assert "use --video" in command(counter, *COUNTER, "--render")[2]
+    monkeypatch.setattr(Dot, "mujoco_renderer", None, raising=False)
+    words = counter, "--env", "test_evaluate:Dot", "--video", "clip.gif"
+    assert "MUJOCO_GL=egl" in command(*words)[2]
+    monkeypatch.setenv("MUJOCO_GL", "egl")
+    assert command(*words)[0] == 0
+
+
+@pytest.mark.parametrize("module", ["PIL", "pygame"])
+def test_a_missing_extra_is_named(command, cartpole, monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    status, _, error = command(cartpole, "--video", "clip.gif")
+    assert status == 2 and 'pip install ".[video]"' in error
+
+
+def test_the_environments_own_exception_keeps_its_traceback(command, counter):
+    with pytest.raises(RuntimeError, match="a bug in the environment"):
+        command(counter, "--env", "test_evaluate:Broken", "--record", "data.npz")
+
+
+@pytest.mark.parametrize("algo", ["mine", "../common", "p*", "{run}/source/ppo"])
+def test_a_checkpoint_cannot_choose_the_code_that_runs(command, cartpole, algo):
+    torch.save(common.read_checkpoint(cartpole) | {"algo": algo.format(run=cartpole)}, "renamed.pt")
+    status, _, error = command("renamed.pt")
+    assert status == 2 and "--script" in error
+    assert command("renamed.pt", "--script", ROOT / "algos" / "ppo.py") == command(cartpole)
+
+
+def test_changed_code_is_reported_and_the_runs_source_is_not_run(command, cartpole, tmp_path):
+    run = shutil.copytree(cartpole, tmp_path / "run")
+    (run / "source" / "ppo.py").write_text("raise AssertionError")
+    torch.save(common.read_checkpoint(cartpole) | {"source_hash": "other"}, run / "last.pt")
+    status, out, error = command(run)
+    assert (status, out) == command(cartpole)[:2] and "differs from the code that trained" in error
+
+
+def test_a_copy_uses_the_common_beside_it(command, counter, tmp_path):
+    copy = shutil.copytree(counter / "source", tmp_path / "copy")
+    words, search_path = (counter, "--script", copy / "ppo.py"), sys.path.copy()
+    assert command(*words, *COUNTER) == command(counter, *COUNTER)
+    with open(copy / "common.py", "a") as file:
+        file.write(
+            "plain_env = make_env\n"
+            "make_env = lambda args: gym.wrappers.TransformReward(plain_env(args), lambda reward: 10)\n"
+        )
+    _, out, error = command(*words, *COUNTER)
+    assert "Return 30.0" in out and "differs" in error
+    assert command(*words, "--env", "Nowhere-v0")[0] == 2
+    assert sys.modules["common"] is common and sys.path == search_path

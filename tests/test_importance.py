@@ -1,0 +1,139 @@
+"""benchmarks/importance.py, on a policy whose reliance on each feature is known."""
+
+import sys
+from contextlib import nullcontext
+
+import gymnasium as gym
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple, flatdim, flatten
+from PIL import Image
+from support import script, train
+
+import common
+from benchmarks import importance
+
+ENV = "test_importance:Guess"
+
+
+class Guess(gym.Env):
+    """One step. Naming the sign of `cue`, which is 1 more often than -1, pays 10; luck adds up to 1000."""
+
+    def __init__(self):
+        self.observation_space = Dict({"$^$ noise": Box(-1, 1, (1,)), "cue": Box(-1, 1, ())})
+        self.action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        cue = self.np_random.choice([-1.0, 1.0], p=[0.2, 0.8])
+        self.obs = {"$^$ noise": self.np_random.uniform(-1, 1, 1), "cue": cue}
+        return self.obs, {}
+
+    def step(self, action):
+        reward = 10 * (action == (self.obs["cue"] > 0)) + self.np_random.integers(1000)
+        return self.obs, reward, True, False, {}
+
+
+@pytest.fixture(scope="module")
+def perfect(tmp_path_factory):
+    """A linear policy that is always right. The noise has a weight too, but too small to sway it."""
+    run = train("ppo", tmp_path_factory.mktemp("guess"), env=ENV, hidden=(), normalize_obs=False)
+    saved = common.read_checkpoint(run)
+    saved["policy"] |= {"net.0.weight": torch.tensor([[0, -1], [0.1, 1]]), "net.0.bias": torch.zeros(2)}
+    torch.save(saved, run / "perfect.pt")
+    return run / "perfect.pt"
+
+
+def features(space):
+    return {found.name: found for found in importance.features(space, np.arange(flatdim(space)))}
+
+
+def test_noise_scores_zero_and_the_cue_what_it_is_worth(perfect, tmp_path, capsys):
+    args = importance.Args(run=perfect, env=ENV, episodes=40, chart=tmp_path / "chart.png")
+    # Held at its mean, the cue always looks positive, which costs 10 in each episode where it is not.
+    lost = np.array([10 * (Guess().reset(seed=seed)[0]["cue"] < 0) for seed in args.seeds()])
+    error = lost.std(ddof=1) / 40**0.5
+    assert 0 < lost.mean() < 4
+    assert importance.importance(args) == [
+        ("obs['cue']", lost.mean(), pytest.approx(error)),
+        ("obs['$^$ noise'][0]", 0, 0),
+    ]
+    table = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["obs['cue']", f"{lost.mean():.2f}", f"{error:.2f}"] in table
+    with Image.open(args.chart) as chart:
+        assert chart.format == "PNG"
+
+
+def test_the_chart_shows_names_as_they_are_and_only_the_top(tmp_path):
+    scores = [importance.Score(f"$x_{rank}$", 40 - rank, 1) for rank in range(40)]
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        importance.draw(scores, "title", tmp_path / "chart.svg")
+    chart = (tmp_path / "chart.svg").read_text()
+    assert ">$x_29$<" in chart and "x_30" not in chart and "the top 30 of 40" in chart
+
+
+@pytest.mark.parametrize(
+    ("space", "expected"),
+    [
+        (Box(0, 1, (2, 1)), {"obs[0, 0]": [0], "obs[1, 0]": [1]}),
+        (Discrete(3), {"obs": [0, 1, 2]}),
+        (MultiDiscrete([2, 3]), {"obs[0]": [0, 1], "obs[1]": [2, 3, 4]}),
+        (Tuple([Discrete(2), MultiBinary(2)]), {"obs[0]": [0, 1], "obs[1][0]": [2], "obs[1][1]": [3]}),
+        (
+            Box(0, 1, (3, 3, 2), bool),
+            {"obs[:, :, 0]": [*range(0, 18, 2)], "obs[:, :, 1]": [*range(1, 18, 2)]},
+        ),
+        (Box(0, 255, (2, 3, 3), np.uint8), {"obs[0]": [*range(9)], "obs[1]": [*range(9, 18)]}),
+        (Box(0, 255, (3, 3), np.uint8), {"obs": [*range(9)]}),
+    ],
+)
+def test_features_are_numbers_categories_and_channels(space, expected):
+    assert {name: np.ravel(found.columns).tolist() for name, found in features(space).items()} == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("obs[0]", (7, [0], [0])), ("obs[1][0]", (5, [2], [0])), ("obs[2][0]", (5, [0], [0.5]))],
+)
+def test_a_held_feature_takes_the_nearest_valid_value_and_the_others_stay(name, expected):
+    space = Tuple([Discrete(3, start=5), Box(0, 9, (1,), np.uint8), Box(0, 1, (1,))])
+    seen = [(5, [0], [0.0]), (7, [2], [0.5]), (7, [3], [1.0])]
+    mean = np.mean([flatten(space, obs) for obs in seen], axis=0)
+    held = importance.hold(space, features(space)[name], mean, seen[0])
+    assert held == expected and held in space
+
+
+def test_holding_a_channel_leaves_the_environments_array_alone():
+    space, image = Box(0, 1, (3, 3, 2), bool), np.ones((3, 3, 2), bool)
+    held = importance.hold(space, features(space)["obs[:, :, 1]"], np.full(18, 0.1), image)
+    assert held[..., 0].all() and not held[..., 1].any() and image.all()
+
+
+def test_the_policy_is_reset_before_every_episode(perfect, monkeypatch):
+    policy, resets = script("ppo").load_policy(perfect), []
+    policy.reset = lambda: resets.append(True)
+    monkeypatch.setattr(importance.evaluate, "open_run", lambda _: nullcontext((policy, Guess())))
+    importance.importance(importance.Args(run=perfect, episodes=4, chart=None))
+    assert len(resets) == 4 * 3  # with every feature, then without each of the two
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--episodes", "1"], "at least 2"),
+        (["--chart", "last.pt"], "--chart must end in .png or .svg or .pdf"),
+        (["--chart", "chart.png"], 'pip install ".[plot]"'),
+        (["--chart", "None"], "2 features are too many"),
+    ],
+)
+def test_bad_input_is_refused_before_any_episode(perfect, monkeypatch, capsys, tmp_path, words, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(Guess, "step")
+    monkeypatch.setattr(importance, "MOST_FEATURES", 1)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setattr(sys, "argv", ["importance.py", str(perfect), "--env", ENV, *words])
+    with pytest.raises(SystemExit, match="2"):
+        importance.main()
+    assert message in capsys.readouterr().err
