@@ -1,0 +1,164 @@
+"""Advantage actor-critic (A2C): actor-critic on short rollouts from several environments at once.
+
+Parallel copies make a batch of less correlated steps, and a few steps of each let rewards reach further back
+than one TD error does. Generalised advantage estimation blends those errors, trading the critic's bias against
+the rewards' noise. Each rollout gives one gradient step, with a bonus for entropy H:
+
+    maximise  mean[ A_t log pi(a_t|s_t) + beta H(pi(s_t)) ],  where A_t = sum_k (gamma lambda)^k delta_t+k
+
+Mnih et al., 2016, "Asynchronous Methods for Deep Reinforcement Learning", https://arxiv.org/abs/1602.01783
+
+    python algos/a2c.py --env CartPole-v1
+
+Departures from the paper: the copies step together; GAE, which at --gae-lambda 1 is the paper's n-step return;
+observations and rewards are normalised; a time limit bootstraps; actor and critic share no layers.
+"""
+
+import math
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING or __package__ != "plainrl.algos":  # a checkout, or a copy with common.py beside it
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+else:
+    from .. import common
+
+
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    total_steps: common.Size = 200_000  # environment steps, summed over all copies
+    num_envs: common.Size = 16  # copies of the environment
+    rollout_steps: common.Size = 8  # steps of each copy in a rollout
+    hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    lr: common.NonNegative = 1e-3  # learning rate
+    anneal_lr: bool = True  # lower the rate linearly to 0 over the run
+    optimizer: common.OptimizerName = "rmsprop"  # the paper's is RMSprop
+    optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON: momentum, betas, eps and so on
+    gamma: common.Fraction = 0.99  # discount
+    gae_lambda: common.Fraction = 0.95  # 0 for one-step advantages, 1 for Monte Carlo
+    value_coef: common.NonNegative = 0.5  # weight of the value loss
+    entropy_coef: common.NonNegative = 0.0  # weight of the entropy bonus
+    max_grad_norm: common.Positive = 0.5  # longer gradients are scaled down to this norm
+    normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
+    normalize_advantage: bool = False  # standardise each rollout's advantages
+
+
+def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
+    """Orthogonal weights throughout, with `gain` as the scale of the last layer's."""
+    layers: list[nn.Module] = []
+    for index, width in enumerate((*hidden, outputs)):
+        layer = nn.Linear(inputs, width)
+        nn.init.orthogonal_(layer.weight, math.sqrt(2) if index < len(hidden) else gain)
+        nn.init.zeros_(layer.bias)
+        layers, inputs = [*layers, layer, nn.Tanh()], width
+    return nn.Sequential(*layers[:-1])
+
+
+class Actor(nn.Module):
+    """A categorical policy for Discrete actions, and a Gaussian one for a Box."""
+
+    def __init__(self, spaces: common.Spaces, args: Args) -> None:
+        super().__init__()
+        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
+        self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
+        self.log_std = nn.Parameter(torch.zeros(spaces.action_size)) if spaces.continuous else None
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The logits or the means, [..., action_size]."""
+        output: Tensor = self.net(self.normalizer(obs))
+        return output
+
+    def best_action(self, obs: Tensor) -> Tensor:
+        return self.forward(obs).argmax(-1) if self.log_std is None else self.forward(obs)
+
+    def sample(self, output: Tensor) -> Tensor:
+        if self.log_std is None:  # the argmax of logits plus Gumbel noise is a draw from their softmax
+            return (output - torch.empty_like(output).exponential_().log()).argmax(-1)
+        return output + self.log_std.exp() * torch.randn_like(output)
+
+    def log_prob(self, output: Tensor, action: Tensor) -> Tensor:
+        if self.log_std is None:
+            return output.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
+        deviation = (action - output) / self.log_std.exp()
+        return (-0.5 * deviation.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self, output: Tensor) -> Tensor:
+        """The mean over the batch."""
+        if self.log_std is None:
+            return -(output.softmax(-1) * output.log_softmax(-1)).sum(-1).mean()
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+
+
+def train(args: Args) -> Path:
+    run = common.Run(args, __file__, actions=["Discrete", "Box", "unbounded Box"])
+    envs = common.Envs(run, args.num_envs)
+    actor = Actor(run.spaces, args).to(run.device)
+    critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)
+    parameters = [*actor.parameters(), *critic.parameters()]
+    optimizer = common.make_optimizer(args.optimizer, parameters, args.optimizer_kwargs, lr=args.lr, eps=1e-5)
+    reward_normalizer = common.RewardNormalizer(args.num_envs, args.gamma, args.normalize_reward)
+    state = {
+        "envs": envs,
+        "actor": actor,
+        "critic": critic,
+        "optimizer": optimizer,
+        "reward_normalizer": reward_normalizer,
+    }
+
+    for progress in run.iterations(state, policy=actor):
+        if args.anneal_lr:
+            optimizer.param_groups[0]["lr"] = args.lr * (1 - progress)
+
+        # Collect a rollout. Only the actor runs; the rest is computed afterwards, in one batch.
+        with torch.inference_mode():
+            steps = [envs.step(actor.sample(actor(envs.obs))) for _ in range(args.rollout_steps)]
+        rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
+        rollout = rollout._replace(reward=reward_normalizer(rollout.reward, rollout.age))
+
+        value, next_value = critic(torch.stack([rollout.obs, rollout.next_obs])).squeeze(-1)
+        advantage = common.gae(rollout, value, next_value, args.gamma, args.gae_lambda)  # has no gradient
+        target = advantage + value.detach()
+        if args.normalize_advantage:
+            advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+
+        output = actor(rollout.obs)
+        policy_loss = -(advantage * actor.log_prob(output, rollout.action)).mean()
+        value_loss, entropy = nn.functional.mse_loss(value, target), actor.entropy(output)
+        loss = policy_loss + args.value_coef * value_loss
+        if args.entropy_coef:
+            loss = loss - args.entropy_coef * entropy
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+        optimizer.step()
+
+        # Only now, so that a state has one value and one policy from its rollout to the end of the update.
+        actor.normalizer.update(rollout.obs)
+        run.log(
+            policy_loss=policy_loss,
+            value_loss=value_loss,
+            entropy=entropy,
+            explained_variance=common.explained_variance(value.detach(), target),
+        )
+    return run.dir
+
+
+def load_policy(path: str | Path) -> common.Policy:
+    return common.load_policy(path, Args, Actor)
+
+
+def main() -> None:
+    with common.clear_errors():
+        train(common.parse(Args, __doc__))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""One-step actor-critic: REINFORCE without the wait for the episode's end.
+
+A critic V stands in for the rest of the return, so the policy can learn after every step. The TD error delta
+says how much better than expected that step went, and it teaches actor and critic alike. It is far less noisy
+than a whole return, and biased for as long as the critic is wrong:
+
+    delta = r + gamma V(s') - V(s),   critic: ascend  delta V(s),   actor: ascend  gamma^t delta log pi(a|s)
+
+Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", section 13.5
+
+    python algos/actor_critic.py --env CartPole-v1
+
+Departures from the book: Adam; no gamma^t unless --discount-gradient, as it makes late steps count for almost
+nothing; observations are normalised; a time limit bootstraps.
+"""
+
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING or __package__ != "plainrl.algos":  # a checkout, or a copy with common.py beside it
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+else:
+    from .. import common
+
+
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    total_steps: common.Size = 50_000  # environment steps, summed over all copies
+    num_envs: common.Size = 1  # copies of the environment
+    action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
+    hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    lr: common.NonNegative = 1e-4  # the actor's learning rate
+    critic_lr: common.NonNegative = 1e-3  # the critic's
+    anneal_lr: bool = True  # lower the rate linearly to 0 over the run
+    gamma: common.Fraction = 0.99  # discount
+    discount_gradient: bool = False  # weight step t by gamma^t, as the exact gradient does
+    normalize_obs: bool = True  # standardise observations by their running moments
+
+
+def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
+    """Orthogonal weights throughout, with `gain` as the scale of the last layer's."""
+    layers: list[nn.Module] = []
+    for index, width in enumerate((*hidden, outputs)):
+        layer = nn.Linear(inputs, width)
+        nn.init.orthogonal_(layer.weight, math.sqrt(2) if index < len(hidden) else gain)
+        nn.init.zeros_(layer.bias)
+        layers, inputs = [*layers, layer, nn.Tanh()], width
+    return nn.Sequential(*layers[:-1])
+
+
+class Actor(nn.Module):
+    """A categorical policy for Discrete actions, and a Gaussian one for a Box."""
+
+    def __init__(self, spaces: common.Spaces, args: Args) -> None:
+        super().__init__()
+        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
+        self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
+        self.log_std = nn.Parameter(torch.zeros(spaces.action_size)) if spaces.continuous else None
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The logits or the means, [..., action_size]."""
+        output: Tensor = self.net(self.normalizer(obs))
+        return output
+
+    def best_action(self, obs: Tensor) -> Tensor:
+        return self.forward(obs).argmax(-1) if self.log_std is None else self.forward(obs)
+
+    def sample(self, output: Tensor) -> Tensor:
+        if self.log_std is None:  # the argmax of logits plus Gumbel noise is a draw from their softmax
+            return (output - torch.empty_like(output).exponential_().log()).argmax(-1)
+        return output + self.log_std.exp() * torch.randn_like(output)
+
+    def log_prob(self, output: Tensor, action: Tensor) -> Tensor:
+        if self.log_std is None:
+            return output.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
+        deviation = (action - output) / self.log_std.exp()
+        return (-0.5 * deviation.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def td_error(step: common.Transition[Tensor], critic: nn.Module, gamma: float) -> Tensor:
+    """delta, shaped like the reward. Its gradient is the semi-gradient: V(s') counts as a constant."""
+    value, next_value = critic(torch.stack([step.obs, step.next_obs])).squeeze(-1)
+    delta: Tensor = step.reward + gamma * next_value.detach() * ~step.terminated - value
+    return delta
+
+
+def policy_gradient_loss(log_prob: Tensor, advantage: Tensor, age: Tensor, args: Args) -> Tensor:
+    """A loss whose gradient is the negative of the policy gradient. `age` is each step's t."""
+    weight = args.gamma**age if args.discount_gradient else 1
+    return -(weight * advantage.detach() * log_prob).sum()
+
+
+def train(args: Args) -> Path:
+    run = common.Run(args, __file__, actions=["Discrete", "Box", "unbounded Box"])
+    envs = common.Envs(run, args.num_envs)
+    actor = Actor(run.spaces, args).to(run.device)
+    critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)
+    groups = [{"params": actor.parameters()}, {"params": critic.parameters()}]
+    optimizer = torch.optim.Adam(groups, fused=True)
+    state = {"envs": envs, "actor": actor, "critic": critic, "optimizer": optimizer}
+
+    for progress in run.iterations(state, policy=actor):
+        for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=True):
+            group["lr"] = lr * (1 - progress) if args.anneal_lr else lr
+
+        output = actor(envs.obs)
+        step = common.stack([envs.step(actor.sample(output))], run.device)  # [1, num_envs, ...]
+
+        delta = td_error(step, critic, args.gamma)
+        log_prob = actor.log_prob(output, step.action[0])
+        policy_loss = policy_gradient_loss(log_prob, delta, step.age, args)
+        value_loss = delta.square().mean()
+        optimizer.zero_grad()
+        (policy_loss + value_loss).backward()
+        optimizer.step()
+
+        actor.normalizer.update(step.obs)
+        run.log(policy_loss=policy_loss, value_loss=value_loss, entropy=-log_prob.mean())
+    return run.dir
+
+
+def load_policy(path: str | Path) -> common.Policy:
+    return common.load_policy(path, Args, Actor)
+
+
+def main() -> None:
+    with common.clear_errors():
+        train(common.parse(Args, __doc__))
+
+
+if __name__ == "__main__":
+    main()

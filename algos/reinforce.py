@@ -1,0 +1,147 @@
+"""REINFORCE: the policy gradient, estimated from whole episodes.
+
+Play an episode, then make each of its actions more likely in proportion to the return G that followed it. On
+average that is the gradient of the expected return, but a very noisy one. Subtracting a learned baseline V(s)
+leaves the average as it is and removes much of the noise:
+
+    maximise  sum_t gamma^t (G_t - V(s_t)) log pi(a_t|s_t),  where G_t = r_t + gamma r_t+1 + ...
+
+Williams, 1992, "Simple statistical gradient-following algorithms for connectionist reinforcement learning";
+Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", sections 13.3 and 13.4
+
+    python algos/reinforce.py --env CartPole-v1
+
+Departures from the book: one Adam step an episode; no gamma^t unless --discount-gradient, as it makes late
+steps count for almost nothing; observations are normalised; a time limit bootstraps from the baseline.
+"""
+
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING or __package__ != "plainrl.algos":  # a checkout, or a copy with common.py beside it
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+else:
+    from .. import common
+
+
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    total_steps: common.Size = 200_000  # environment steps, summed over all copies
+    hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    lr: common.NonNegative = 2e-3  # the actor's learning rate
+    critic_lr: common.NonNegative = 1e-2  # the critic's
+    anneal_lr: bool = True  # lower the rate linearly to 0 over the run
+    gamma: common.Fraction = 0.99  # discount
+    discount_gradient: bool = False  # weight step t by gamma^t, as the exact gradient does
+    baseline: bool = True  # subtract a learned state value from the returns
+    normalize_obs: bool = True  # standardise observations by their running moments
+
+
+def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
+    """Orthogonal weights throughout, with `gain` as the scale of the last layer's."""
+    layers: list[nn.Module] = []
+    for index, width in enumerate((*hidden, outputs)):
+        layer = nn.Linear(inputs, width)
+        nn.init.orthogonal_(layer.weight, math.sqrt(2) if index < len(hidden) else gain)
+        nn.init.zeros_(layer.bias)
+        layers, inputs = [*layers, layer, nn.Tanh()], width
+    return nn.Sequential(*layers[:-1])
+
+
+class Actor(nn.Module):
+    """A categorical policy for Discrete actions, and a Gaussian one for a Box."""
+
+    def __init__(self, spaces: common.Spaces, args: Args) -> None:
+        super().__init__()
+        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
+        self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
+        self.log_std = nn.Parameter(torch.zeros(spaces.action_size)) if spaces.continuous else None
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The logits or the means, [..., action_size]."""
+        output: Tensor = self.net(self.normalizer(obs))
+        return output
+
+    def best_action(self, obs: Tensor) -> Tensor:
+        return self.forward(obs).argmax(-1) if self.log_std is None else self.forward(obs)
+
+    def sample(self, output: Tensor) -> Tensor:
+        if self.log_std is None:  # the argmax of logits plus Gumbel noise is a draw from their softmax
+            return (output - torch.empty_like(output).exponential_().log()).argmax(-1)
+        return output + self.log_std.exp() * torch.randn_like(output)
+
+    def log_prob(self, output: Tensor, action: Tensor) -> Tensor:
+        if self.log_std is None:
+            return output.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
+        deviation = (action - output) / self.log_std.exp()
+        return (-0.5 * deviation.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def discounted_returns(rewards: Tensor, last_value: float, gamma: float) -> Tensor:
+    """G_t for each step, where `last_value` stands for all that would follow the last reward."""
+    returns = [last_value]
+    for reward in reversed(rewards.tolist()):
+        returns.append(reward + gamma * returns[-1])
+    return rewards.new_tensor(returns[1:]).flip(0)
+
+
+def policy_gradient_loss(log_prob: Tensor, advantage: Tensor, age: Tensor, args: Args) -> Tensor:
+    """A loss whose gradient is the negative of the policy gradient. `age` is each step's t."""
+    weight = args.gamma**age if args.discount_gradient else 1
+    return -(weight * advantage.detach() * log_prob).sum()
+
+
+def train(args: Args) -> Path:
+    run = common.Run(args, __file__, actions=["Discrete", "Box", "unbounded Box"])
+    envs = common.Envs(run)
+    actor = Actor(run.spaces, args).to(run.device)
+    critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)
+    groups = [{"params": actor.parameters()}, {"params": critic.parameters()}]
+    optimizer = torch.optim.Adam(groups, fused=True)
+    state = {"envs": envs, "actor": actor, "critic": critic, "optimizer": optimizer}
+
+    for progress in run.iterations(state, policy=actor):
+        for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=True):
+            group["lr"] = lr * (1 - progress) if args.anneal_lr else lr
+
+        with torch.inference_mode():
+            steps = [envs.step(actor.sample(actor(envs.obs)))]
+            while not steps[-1].ended[0] and len(steps) < common.LONGEST_EPISODE:
+                steps.append(envs.step(actor.sample(actor(envs.obs))))
+        episode = common.Transition(*(field[:, 0] for field in common.stack(steps, run.device)))
+
+        bootstrap = args.baseline and not episode.terminated[-1]
+        last_value = critic(episode.next_obs[-1]).item() if bootstrap else 0.0
+        returns = discounted_returns(episode.reward, last_value, args.gamma)
+        advantage = returns - critic(episode.obs).squeeze(-1) if args.baseline else returns
+        log_prob = actor.log_prob(actor(episode.obs), episode.action)
+        policy_loss = policy_gradient_loss(log_prob, advantage, episode.age, args)
+        value_loss = advantage.square().mean()
+        optimizer.zero_grad()
+        (policy_loss + value_loss).backward()
+        optimizer.step()
+
+        actor.normalizer.update(episode.obs)
+        run.log(policy_loss=policy_loss, value_loss=value_loss, entropy=-log_prob.mean())
+    return run.dir
+
+
+def load_policy(path: str | Path) -> common.Policy:
+    return common.load_policy(path, Args, Actor)
+
+
+def main() -> None:
+    with common.clear_errors():
+        train(common.parse(Args, __doc__))
+
+
+if __name__ == "__main__":
+    main()

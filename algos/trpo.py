@@ -1,0 +1,228 @@
+"""Trust region policy optimisation (TRPO): the longest policy step that the data can vouch for.
+
+A step's size in the weights says little about how far it moves the policy, so bound the KL divergence instead.
+To second order that is s'Fs / 2, with F the Fisher matrix, which makes the best step s proportional to F^-1 g.
+Conjugate gradient finds it without forming F, and a line search shortens it until the true bound holds:
+
+    maximise  mean[ A pi(a|s) / pi_old(a|s) ]  subject to  mean[ KL(pi_old, pi) ] <= max_kl
+
+Schulman et al., 2015, "Trust Region Policy Optimization", https://arxiv.org/abs/1502.05477
+
+    python algos/trpo.py --env Pendulum-v1
+
+Departures from the paper: advantages come from GAE and a critic fitted by Adam, not from raw returns;
+observations, rewards and advantages are normalised; a time limit bootstraps.
+"""
+
+import copy
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING or __package__ != "plainrl.algos":  # a checkout, or a copy with common.py beside it
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+else:
+    from .. import common
+
+
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    total_steps: common.Size = 100_000  # environment steps, summed over all copies
+    num_envs: common.Size = 16  # copies of the environment
+    rollout_steps: common.Size = 64  # steps of each copy in a rollout
+    hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    max_kl: common.Positive = 0.01  # the bound on each step's mean KL divergence
+    cg_steps: common.Size = 10  # iterations of conjugate gradient
+    damping: common.NonNegative = 0.1  # added to the Fisher matrix's diagonal
+    backtracks: common.Size = 10  # step lengths that the line search tries
+    backtrack_ratio: common.Fraction = 0.8  # of each length to the one before
+    epochs: common.Size = 10  # the critic's passes over each rollout
+    batch_size: common.Size = 256  # samples in one of its gradient steps
+    lr: common.NonNegative = 2e-3  # its learning rate
+    gamma: common.Fraction = 0.99  # discount
+    gae_lambda: common.Fraction = 0.95  # 0 for one-step advantages, 1 for Monte Carlo
+    normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
+    normalize_advantage: bool = True  # standardise each rollout's advantages
+
+
+def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
+    """Orthogonal weights throughout, with `gain` as the scale of the last layer's."""
+    layers: list[nn.Module] = []
+    for index, width in enumerate((*hidden, outputs)):
+        layer = nn.Linear(inputs, width)
+        nn.init.orthogonal_(layer.weight, math.sqrt(2) if index < len(hidden) else gain)
+        nn.init.zeros_(layer.bias)
+        layers, inputs = [*layers, layer, nn.Tanh()], width
+    return nn.Sequential(*layers[:-1])
+
+
+class Actor(nn.Module):
+    """A categorical policy for Discrete actions, and a Gaussian one for a Box."""
+
+    def __init__(self, spaces: common.Spaces, args: Args) -> None:
+        super().__init__()
+        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
+        self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
+        self.log_std = nn.Parameter(torch.zeros(spaces.action_size)) if spaces.continuous else None
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The logits or the means, [..., action_size]."""
+        output: Tensor = self.net(self.normalizer(obs))
+        return output
+
+    def best_action(self, obs: Tensor) -> Tensor:
+        return self.forward(obs).argmax(-1) if self.log_std is None else self.forward(obs)
+
+    def sample(self, output: Tensor) -> Tensor:
+        if self.log_std is None:  # the argmax of logits plus Gumbel noise is a draw from their softmax
+            return (output - torch.empty_like(output).exponential_().log()).argmax(-1)
+        return output + self.log_std.exp() * torch.randn_like(output)
+
+    def log_prob(self, output: Tensor, action: Tensor) -> Tensor:
+        if self.log_std is None:
+            return output.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
+        deviation = (action - output) / self.log_std.exp()
+        return (-0.5 * deviation.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self, output: Tensor) -> Tensor:
+        """The mean over the batch."""
+        if self.log_std is None:
+            return -(output.softmax(-1) * output.log_softmax(-1)).sum(-1).mean()
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+
+    def kl_from(self, old: "Actor", old_output: Tensor, output: Tensor) -> Tensor:
+        """KL(old, self), as the mean over the batch."""
+        if self.log_std is None or old.log_std is None:
+            return (
+                (old_output.softmax(-1) * (old_output.log_softmax(-1) - output.log_softmax(-1)))
+                .sum(-1)
+                .mean()
+            )
+        spread = (2 * old.log_std).exp() + (old_output - output).square()
+        return (self.log_std - old.log_std + 0.5 * spread / (2 * self.log_std).exp() - 0.5).sum(-1).mean()
+
+
+def flat_gradient(scalar: Tensor, actor: Actor, create_graph: bool = False) -> Tensor:
+    parts = torch.autograd.grad(scalar, [*actor.parameters()], retain_graph=True, create_graph=create_graph)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def fisher_product(kl: Tensor, actor: Actor, damping: float) -> Callable[[Tensor], Tensor]:
+    """The function v -> (F + damping I) v. F is the Hessian of the KL, so Fv is the gradient of kl'.v."""
+    kl_gradient = flat_gradient(kl, actor, create_graph=True)
+    return lambda vector: flat_gradient(kl_gradient @ vector, actor) + damping * vector
+
+
+def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, steps: int) -> Tensor:
+    """Approximately solve Ax = b, given only the product of a positive definite A with a vector."""
+    x, residual, direction, error = torch.zeros_like(b), b, b, b @ b
+    for _ in range(steps):
+        image = product(direction)
+        curvature = direction @ image
+        if error <= 1e-10 * (b @ b) or curvature <= 0:  # solved, as far as rounding allows
+            break
+        x, residual = x + error / curvature * direction, residual - error / curvature * image
+        error, previous_error = residual @ residual, error
+        direction = residual + error / previous_error * direction
+    return x
+
+
+@torch.no_grad()
+def set_weights(actor: Actor, old: Actor, step: Tensor) -> None:
+    """actor = old + step, where `step` is flat."""
+    parts = step.split([weight.numel() for weight in old.parameters()])
+    for weight, old_weight, part in zip(actor.parameters(), old.parameters(), parts, strict=True):
+        weight.copy_(old_weight + part.view_as(weight))
+
+
+def trust_region_step(
+    actor: Actor, obs: Tensor, action: Tensor, advantage: Tensor, args: Args
+) -> dict[str, Tensor | float]:
+    """Update the actor as in the paper's appendix C, and return what is worth logging."""
+    old = copy.deepcopy(actor).requires_grad_(False)
+    old_output = old(obs)
+    old_log_prob = old.log_prob(old_output, action)
+
+    def surrogate_and_kl() -> tuple[Tensor, Tensor]:
+        output = actor(obs)
+        ratio = (actor.log_prob(output, action) - old_log_prob).exp()
+        return (ratio * advantage).mean(), actor.kl_from(old, old_output, output)
+
+    old_surrogate, kl = surrogate_and_kl()
+    product = fisher_product(kl, actor, args.damping)
+    direction = conjugate_gradient(product, flat_gradient(old_surrogate, actor), args.cg_steps)
+    full_step = direction * (2 * args.max_kl / (direction @ product(direction)).clamp(min=1e-12)).sqrt()
+
+    with torch.no_grad():
+        for length in [*(args.backtrack_ratio**tries for tries in range(args.backtracks)), 0.0]:
+            set_weights(actor, old, length * full_step)  # the last length puts the old weights back
+            surrogate, kl = surrogate_and_kl()
+            if surrogate > old_surrogate and kl <= args.max_kl:
+                break
+    return {"policy_loss": -surrogate, "kl": kl, "step_length": length, "entropy": old.entropy(old_output)}
+
+
+def train(args: Args) -> Path:
+    run = common.Run(args, __file__, actions=["Discrete", "Box", "unbounded Box"])
+    envs = common.Envs(run, args.num_envs)
+    actor = Actor(run.spaces, args).to(run.device)
+    critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)
+    optimizer = torch.optim.Adam(critic.parameters(), lr=args.lr, fused=True)
+    reward_normalizer = common.RewardNormalizer(args.num_envs, args.gamma, args.normalize_reward)
+    state = {
+        "envs": envs,
+        "actor": actor,
+        "critic": critic,
+        "optimizer": optimizer,
+        "reward_normalizer": reward_normalizer,
+    }
+
+    for _ in run.iterations(state, policy=actor):
+        # Collect a rollout. Only the actor runs; the rest is computed afterwards, in one batch.
+        with torch.inference_mode():
+            steps = [envs.step(actor.sample(actor(envs.obs))) for _ in range(args.rollout_steps)]
+        rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
+        rollout = rollout._replace(reward=reward_normalizer(rollout.reward, rollout.age))
+        obs, action = rollout.obs.flatten(0, 1), rollout.action.flatten(0, 1)
+
+        with torch.no_grad():
+            value, next_value = critic(torch.stack([rollout.obs, rollout.next_obs])).squeeze(-1)
+        advantage = common.gae(rollout, value, next_value, args.gamma, args.gae_lambda).flatten()
+        target = advantage + value.flatten()
+        if args.normalize_advantage:
+            advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+
+        run.log(**trust_region_step(actor, obs, action, advantage, args))
+
+        for batch in common.minibatches(len(obs), args.batch_size, args.epochs):
+            value_loss = nn.functional.mse_loss(critic(obs[batch]).squeeze(-1), target[batch])
+            optimizer.zero_grad()
+            value_loss.backward()
+            optimizer.step()
+
+        # Only now, so that a state has one value and one policy from its rollout to the end of the update.
+        actor.normalizer.update(obs)
+        run.log(value_loss=value_loss, explained_variance=common.explained_variance(value.flatten(), target))
+    return run.dir
+
+
+def load_policy(path: str | Path) -> common.Policy:
+    return common.load_policy(path, Args, Actor)
+
+
+def main() -> None:
+    with common.clear_errors():
+        train(common.parse(Args, __doc__))
+
+
+if __name__ == "__main__":
+    main()
