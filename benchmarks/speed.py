@@ -1,0 +1,357 @@
+"""Time our scripts beside Stable-Baselines3 (with sb3-contrib) and SBX, one process at a time on one core.
+
+    python benchmarks/speed.py --out speed.json
+    python benchmarks/speed.py --parts throughput --cases 'ppo*' --libraries plainrl sb3
+
+throughput: steady steps a second, at equal networks, batches and numbers of updates.
+solve: seconds until an evaluation reaches the threshold, our defaults against RL Zoo's tuned settings.
+command: the whole default PPO command on Pendulum, against RL Zoo's.
+overhead: the share of a default run that goes to logging, evaluation and checkpoints.
+memory: the peak of a default run, and of one ten times as long.
+
+The peers come from pip install ".[bench]". speed_cases.py holds every setting.
+"""
+
+import fnmatch
+import importlib.metadata
+import json
+import math
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+
+import tyro
+
+if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+    from benchmarks import jobs, speed_cases
+else:
+    from .. import common
+    from . import jobs, speed_cases
+
+PartName = Literal["throughput", "solve", "command", "overhead", "memory"]
+Library = Literal["plainrl", "sb3", "sbx"]
+Job = dict[str, Any]  # what a worker is told; a run is a job with its measurements added
+Runs = dict[str, list[Job]]  # of one case: each side's, in the order of the rounds
+Row = dict[str, str]
+
+PACKAGES = {"stable_baselines3": "stable-baselines3", "sb3_contrib": "sb3-contrib", "sbx": "sbx-rl"}
+LONGER = 10  # the memory part's long run, in default runs
+
+
+@dataclass(kw_only=True)
+class Args:
+    parts: tuple[PartName, ...] = get_args(PartName)  # what to measure
+    cases: tuple[str, ...] = ("*",)  # by name, or by a pattern such as 'ppo*'
+    libraries: tuple[Library, ...] = get_args(Library)  # plainrl alone needs no peer installed
+    rounds: int = 3  # runs of each library, for throughput and command
+    seeds: int = 5  # runs of each library, for solve
+    scale: float = 1.0  # multiplies the steps that throughput times
+    core: int | None = None  # the one that every run is pinned to; by default the last
+    out: Path | None = None  # a JSON file of raw numbers; the rounds that it already holds are not run again
+
+
+# Jobs: one round of one case --------------------------------------------------------------------------------
+
+
+def our_job(case: speed_cases.Throughput | speed_cases.Solve, seed: int, **flags: Any) -> Job:
+    words = jobs.to_words({"env": case.env, "seed": seed} | flags)
+    return {"library": "plainrl", "script": case.script, "flags": words}
+
+
+def zoo_job(case: speed_cases.Solve) -> Job:
+    return {
+        "library": "sb3",
+        "algorithm": case.algorithm,
+        "settings": case.zoo,
+        "total_steps": case.zoo_steps,
+    }
+
+
+def throughput_jobs(case: speed_cases.Throughput, seed: int, args: Args) -> list[Job]:
+    steps = max(round(case.steps * args.scale / case.period), 1) * case.period
+    total = case.warm_up + steps + 1  # the clock stops as that last step begins
+    ours = our_job(case, seed, **case.flags, total_steps=total, eval_episodes=0, checkpoint_every=0)
+    peers = [
+        {"library": key, "algorithm": name, "settings": case.settings} for key, name in case.peers.items()
+    ]
+    return [job | {"warm_up": case.warm_up, "steps": steps, "total_steps": total} for job in (ours, *peers)]
+
+
+def solve_jobs(case: speed_cases.Solve, seed: int, args: Args) -> list[Job]:
+    episodes = [common.episode_seed("select", seed, number) for number in range(speed_cases.EVAL_EPISODES)]
+    ours = our_job(case, seed, eval_every=case.eval_every, eval_episodes=len(episodes))
+    peer = zoo_job(case) | {"eval_every": case.eval_every, "eval_seeds": episodes}
+    return [job | {"threshold": case.threshold} for job in (ours, peer)]
+
+
+def command_jobs(case: speed_cases.Solve, seed: int, args: Args) -> list[Job]:
+    return [our_job(case, seed), zoo_job(case)]
+
+
+def overhead_jobs(case: speed_cases.Solve, seed: int, args: Args) -> list[Job]:
+    return [our_job(case, seed)]
+
+
+def memory_jobs(case: speed_cases.Solve, seed: int, args: Args) -> list[Job]:
+    """Both runs fill a replay of the same size, so that any growth is something else."""
+    defaults = jobs.import_script(jobs.find_script(case.script, jobs.HOME)).Args()
+    steps = defaults.total_steps
+    replay = {"buffer_size": min(defaults.buffer_size, steps)} if hasattr(defaults, "buffer_size") else {}
+    return [our_job(case, seed, total_steps=n, **replay) | {"steps": n} for n in (steps, LONGER * steps)]
+
+
+# Tables: the rows of one case -------------------------------------------------------------------------------
+
+
+def number(value: float, form: str) -> str:
+    return "never" if value == math.inf else format(value, form)
+
+
+def spread(values: Sequence[float], form: str) -> str:
+    """The median, and the range if there is one."""
+    middle, low, high = (number(pick(values), form) for pick in (median, min, max))
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def column(runs: Sequence[Job], key: str) -> list[float]:
+    return [run[key] for run in runs]
+
+
+def ratio(above: Sequence[Job], below: Sequence[Job], key: str) -> str:
+    """Taken within each round, whose runs were neighbours in time and so met the same machine."""
+    if above is below or not (above and below):
+        return ""
+    return spread([top[key] / bottom[key] for top, bottom in zip(above, below, strict=True)], ".2f")
+
+
+def whole_process(runs: list[Job]) -> Row:
+    seconds, peak = median(column(runs, "seconds")), median(column(runs, "peak_mb"))
+    return {"Process, s": f"{seconds:.1f}", "Peak, MB": f"{peak:.0f}"}
+
+
+def throughput_rows(runs: Runs) -> Iterator[Row]:
+    for library, own in runs.items():
+        row = {"Library": library, "Steps/s": spread(column(own, "speed"), ",.0f")}
+        row["Times faster"] = ratio(runs.get("plainrl", []), own, "speed")
+        yield row | whole_process(own) | {"In env.step": f"{median(column(own, 'env_share')):.0%}"}
+
+
+def solve_rows(runs: Runs) -> Iterator[Row]:
+    """A run that never solves ranks as the slowest. Seeds do not pair up, so the ratio is of the medians."""
+
+    def at_solution(own: list[Job], read: Callable[[Job], float]) -> list[float]:
+        return [read(run) if "solved_seconds" in run else math.inf for run in own]
+
+    seconds = {library: at_solution(own, lambda run: run["solved_seconds"]) for library, own in runs.items()}
+    ours = median(seconds.get("plainrl", [math.inf]))
+    for library, own in runs.items():
+        steps = at_solution(own, lambda run: run["evaluations"][-1]["step"])
+        evaluating = at_solution(own, lambda run: sum(column(run["evaluations"], "seconds")))
+        theirs = median(seconds[library])
+        yield {
+            "Library": library,
+            "Solved": f"{sum(map(math.isfinite, steps))} of {len(own)}",
+            "Seconds": spread(seconds[library], ".1f"),
+            "Times faster": f"{theirs / ours:.2f}"
+            if library != "plainrl" and ours + theirs < math.inf
+            else "",
+            "Evaluating, s": number(median(evaluating), ".1f"),
+            "Steps": number(median(steps), ",.0f"),
+        }
+
+
+def command_rows(runs: Runs) -> Iterator[Row]:
+    for library, own in runs.items():
+        faster = ratio(own, runs.get("plainrl", []), "seconds")
+        yield {"Library": library} | whole_process(own) | {"Times faster": faster}
+
+
+def overhead_rows(runs: Runs) -> Iterator[Row]:
+    [run] = runs["plainrl"]
+    chores = {name.title(): run[name] for name in ("logging", "evaluation", "checkpoints")}
+    shares = chores | {"Together": sum(chores.values())}
+    row = {name: f"{seconds / run['run_seconds']:.1%}" for name, seconds in shares.items()}
+    yield {"After start-up, s": f"{run['run_seconds']:.1f}"} | row
+
+
+def memory_rows(runs: Runs) -> Iterator[Row]:
+    for run in runs["plainrl"]:
+        yield {"Steps": f"{run['steps']:,}"} | whole_process([run])
+
+
+def markdown(rows: list[Row]) -> str:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+class Part(NamedTuple):
+    title: str
+    cases: dict[str, Any]
+    jobs: Callable[[Any, int, Args], list[Job]]
+    rows: Callable[[Runs], Iterator[Row]]
+
+
+PARTS = {
+    "throughput": Part("Throughput", speed_cases.THROUGHPUT, throughput_jobs, throughput_rows),
+    "solve": Part("Time to solve", speed_cases.SOLVE, solve_jobs, solve_rows),
+    "command": Part(
+        "Whole command", {"ppo-pendulum": speed_cases.SOLVE["ppo-pendulum"]}, command_jobs, command_rows
+    ),
+    "overhead": Part("Overhead of a default run", speed_cases.SOLVE, overhead_jobs, overhead_rows),
+    "memory": Part("Memory over a long run", speed_cases.SOLVE, memory_jobs, memory_rows),
+}
+
+
+def table(part: str, runs: list[Job]) -> str:
+    cases: dict[str, Runs] = {}
+    for run in runs:
+        cases.setdefault(run["case"], {}).setdefault(run["library"], []).append(run)
+    rows = [{"Case": name} | row for name, own in cases.items() for row in PARTS[part].rows(own)]
+    return f"## {PARTS[part].title}\n\n{markdown(rows)}"
+
+
+# Running ----------------------------------------------------------------------------------------------------
+
+
+def plan(part: str, args: Args) -> list[list[Job]]:
+    """The rounds of each chosen case. Each has its own seed, and starts with the next library."""
+    rounds = []
+    count = {"throughput": args.rounds, "command": args.rounds, "solve": args.seeds}.get(part, 1)
+    for seed in range(1, count + 1):
+        for name, case in PARTS[part].cases.items():
+            if any(fnmatch.fnmatch(name, pattern) for pattern in args.cases):
+                source = common.source_hash(jobs.find_script(case.script, jobs.HOME))
+                label = {"part": part, "case": name, "env": case.env, "seed": seed, "source_hash": source}
+                own = [
+                    label | job
+                    for job in PARTS[part].jobs(case, seed, args)
+                    if job["library"] in args.libraries
+                ]
+                rounds += [own[(seed - 1) % len(own) :] + own[: (seed - 1) % len(own)]] if own else []
+    return rounds
+
+
+def check(args: Args) -> None:
+    common.require(sys.platform == "linux", "speed.py needs Linux, to pin a core and to read peak memory")
+    common.require(min(args.rounds, args.seeds) >= 1, "--rounds and --seeds must be at least 1")
+    common.require(0 < args.scale < math.inf, f"--scale must be a number above 0, not {args.scale}")
+    cores = sorted(os.sched_getaffinity(0))
+    common.require(args.core in (None, *cores), f"--core must be one of {cores}, not {args.core}")
+    names = dict.fromkeys(name for part in args.parts for name in PARTS[part].cases)
+    for pattern in args.cases:
+        fix = f"choose from {', '.join(names)}" if names else "give --parts"
+        common.require(fnmatch.filter(names, pattern), f"no case of these parts matches {pattern!r}: {fix}")
+
+
+def installed(*packages: str) -> dict[str, str]:
+    versions = {}
+    for package in packages:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def require_packages(planned: list[Job], versions: dict[str, str]) -> None:
+    needed = {PACKAGES[job["algorithm"].split(".")[0]] for job in planned if "algorithm" in job}
+    needed |= {"mujoco" for job in planned if job["env"].startswith("HalfCheetah")}
+    missing = ", ".join(sorted(needed - versions.keys()))
+    common.require(not missing, f'these cases need {missing}: pip install ".[bench]"')
+
+
+def measure(job: Job, core: int) -> Job:
+    """Run one job in a process of its own, which is pinned before any library can count the cores."""
+    worker = [
+        sys.executable,
+        "-P",
+        str(Path(__file__).resolve().with_name("speed_worker.py")),
+        json.dumps(job),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.monotonic()
+        process = subprocess.run(
+            worker,
+            cwd=folder,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"},
+            preexec_fn=lambda: os.sched_setaffinity(0, {core}),
+            capture_output=True,
+            text=True,
+        )
+        seconds = time.monotonic() - start
+        if process.returncode:
+            name = f"{job['library']} on {job['case']}"
+            raise common.RunFailed(f"{name} ended with status {process.returncode}:\n{process.stderr}")
+        result: Job = json.loads(Path(folder, "result.json").read_bytes())
+    if "solved_at" in result:
+        result["solved_seconds"] = result.pop("solved_at") - start
+    return job | result | {"seconds": seconds}
+
+
+class Record:
+    """Every run so far, kept in a file if there is one."""
+
+    def __init__(self, path: Path | None, setup: dict[str, Any]) -> None:
+        self.path, self.setup = path, setup
+        self.runs: list[Job] = []
+        if path and path.exists():
+            try:
+                saved = json.loads(path.read_bytes())
+                same, self.runs = saved["setup"] == setup, list(saved["runs"])
+            except (OSError, ValueError, KeyError, TypeError):
+                raise common.BadInput(f"{path} was not written by speed.py: use another --out") from None
+            common.require(same, f"{path} was measured with other hardware or versions: use another --out")
+        common.require(not path or path.parent.is_dir(), f"the folder of --out {path} does not exist")
+
+    def complete(self, round_: list[Job], core: int) -> list[Job]:
+        """The runs of a round. Half a round is run again, since a ratio needs neighbours in time."""
+        for start in range(len(self.runs) - len(round_), -1, -1):
+            runs = self.runs[start : start + len(round_)]
+            if all(job.items() <= run.items() for job, run in zip(round_, runs, strict=True)):
+                return runs
+        for job in round_:
+            self.runs.append(run := measure(job, core))
+            if self.path:
+                common.write_json(self.path, {"setup": self.setup, "runs": self.runs})
+            speed = f", {run['speed']:,.0f} steps/s" if "speed" in run else ""
+            name = f"{job['part']} {job['case']} seed {job['seed']}, {job['library']}"
+            common.say(f"{name}: {run['seconds']:.1f} s{speed}")
+        return self.runs[-len(round_) :]
+
+
+def benchmark(args: Args) -> None:
+    check(args)
+    parts = {part: rounds for part in args.parts if (rounds := plan(part, args))}
+    common.require(parts, "these --libraries have none of these cases")
+    versions = installed("torch", "numpy", "gymnasium", "mujoco", *PACKAGES.values(), "jax")
+    require_packages([job for rounds in parts.values() for round_ in rounds for job in round_], versions)
+    hardware, versions = jobs.hardware("cpu"), {"Python": platform.python_version()} | versions
+    record = Record(args.out, {"hardware": hardware, "versions": versions})
+    core = max(os.sched_getaffinity(0)) if args.core is None else args.core
+
+    print(f"Measured on core {core} of {hardware}, at {jobs.commit(jobs.HOME / 'algos' / '*.py')}.")
+    print(", ".join(f"{name} {version}" for name, version in versions.items()) + ".")
+    print(
+        'Figures are medians, with ranges in brackets. "Times faster" is plainrl against that row\'s library.'
+    )
+    for part, rounds in parts.items():
+        runs = [run for round_ in rounds for run in record.complete(round_, core)]
+        print(f"\n{table(part, runs)}", flush=True)
+
+
+def main() -> None:
+    with common.clear_errors():
+        benchmark(tyro.cli(Args, description=__doc__))
+
+
+if __name__ == "__main__":
+    main()

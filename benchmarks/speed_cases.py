@@ -1,0 +1,197 @@
+"""The cases that speed.py measures."""
+
+from dataclasses import dataclass
+from typing import Any
+
+Settings = dict[str, Any]
+
+PEER_NAMES = {  # of our flags, where Stable-Baselines3 and SBX have another
+    "num_envs": "n_envs",
+    "rollout_steps": "n_steps",
+    "n_step": "n_steps",
+    "epochs": "n_epochs",
+    "lr": "learning_rate",
+    "clip": "clip_range",
+    "value_coef": "vf_coef",
+    "entropy_coef": "ent_coef",
+    "train_every": "train_freq",
+    "target_every": "target_update_interval",
+    "epsilon_start": "exploration_initial_eps",
+    "epsilon_end": "exploration_final_eps",
+    "target_noise_std": "target_policy_noise",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Throughput:
+    """Equal work for each library. No setting that changes the work is left to a default."""
+
+    script: str
+    env: str
+    peers: dict[str, str]  # each library's class
+    warm_up: int  # steps before the clock starts, by when learning has begun and JAX has compiled
+    steps: int  # steps that are timed
+    period: int  # steps after which the pattern of updates repeats; a whole number of these is timed
+    shared: Settings  # given to every library, under our names
+    ours: Settings  # flags that make our script do what the peers always do
+    theirs: Settings  # and the converse
+
+    @property
+    def flags(self) -> Settings:
+        return self.shared | self.ours
+
+    @property
+    def settings(self) -> Settings:
+        return {PEER_NAMES.get(name, name): value for name, value in self.shared.items()} | self.theirs
+
+
+def both(name: str) -> dict[str, str]:
+    return {"sb3": f"stable_baselines3.{name}", "sbx": f"sbx.{name}"}
+
+
+def layers(widths: Any, **more: Any) -> Settings:
+    return {"policy_kwargs": {"net_arch": widths} | more}
+
+
+# The peers have the same activations as our scripts: tanh on-policy, and ReLU with replay.
+PPO = {"lr": 3e-4, "clip": 0.2, "value_coef": 0.5, "max_grad_norm": 0.5, "normalize_advantage": True}
+UNNORMALIZED = {"hidden": [64, 64], "normalize_obs": False, "normalize_reward": False}
+OUR_PPO = UNNORMALIZED | {"optimizer": "adam", "anneal_lr": False, "value_clip": 0, "target_kl": 0}
+REPLAY = {"num_envs": 1, "buffer_size": 100_000, "learning_starts": 300, "gradient_steps": 1, "n_step": 1}
+ACTOR_CRITIC = REPLAY | {"train_every": 1, "batch_size": 256, "lr": 3e-4}
+OUR_ACTOR_CRITIC = {"hidden": [256, 256], "critic_lr": 3e-4}
+
+THROUGHPUT = {
+    "ppo-cartpole": Throughput(
+        script="ppo",
+        env="CartPole-v1",
+        peers=both("PPO"),
+        warm_up=1024,
+        steps=15_360,
+        period=512,
+        shared=PPO
+        | {"num_envs": 4, "rollout_steps": 128, "batch_size": 128, "epochs": 4, "entropy_coef": 0.01},
+        ours=OUR_PPO,
+        theirs=layers([64, 64]),
+    ),
+    "ppo-halfcheetah": Throughput(
+        script="ppo",
+        env="HalfCheetah-v5",
+        peers=both("PPO"),
+        warm_up=2048,
+        steps=4096,
+        period=2048,
+        shared=PPO
+        | {"num_envs": 1, "rollout_steps": 2048, "batch_size": 64, "epochs": 10, "entropy_coef": 0},
+        ours=OUR_PPO,
+        theirs=layers([64, 64]),
+    ),
+    "dqn-cartpole": Throughput(
+        script="dqn",
+        env="CartPole-v1",
+        peers=both("DQN"),
+        warm_up=600,
+        steps=5000,
+        period=500,
+        # A peer skips its network on a random step, so epsilon stays at the level of most of a long run.
+        shared=REPLAY
+        | {"train_every": 4, "batch_size": 128, "lr": 1e-3, "target_every": 500, "tau": 1.0}
+        | {"epsilon_start": 0.05, "epsilon_end": 0.05},
+        ours={"hidden": [128, 128], "optimizer": "adam", "anneal_lr": False, "huber": True}
+        | {"double_q": False, "dueling": False, "prioritized": False},
+        theirs=layers([128, 128]),
+    ),
+    "sac-halfcheetah": Throughput(
+        script="sac",
+        env="HalfCheetah-v5",
+        peers=both("SAC"),
+        warm_up=318,
+        steps=240,
+        period=1,
+        shared=ACTOR_CRITIC | {"tau": 0.005},
+        ours=OUR_ACTOR_CRITIC | {"learn_alpha": True},
+        theirs=layers([256, 256]) | {"ent_coef": "auto"},
+    ),
+    "td3-halfcheetah": Throughput(
+        script="td3",
+        env="HalfCheetah-v5",
+        peers=both("TD3"),
+        warm_up=318,
+        steps=360,
+        period=2,
+        shared=ACTOR_CRITIC | {"tau": 0.005, "policy_delay": 2, "noise_std": 0.1, "target_noise_std": 0.2},
+        ours=OUR_ACTOR_CRITIC | {"noise": "gaussian", "critic_weight_decay": 0},
+        theirs=layers([256, 256]),
+    ),
+    "crossq-halfcheetah": Throughput(
+        script="crossq",
+        env="HalfCheetah-v5",
+        peers={"sb3": "sb3_contrib.CrossQ", "sbx": "sbx.CrossQ"},
+        warm_up=318,
+        steps=150,
+        period=3,
+        shared=ACTOR_CRITIC | {"policy_delay": 3},
+        # Renormalisation from the first batch, since a long run spends most of its time with it on.
+        ours=OUR_ACTOR_CRITIC | {"critic_hidden": [256, 256], "learn_alpha": True, "renorm_after": 0},
+        theirs=layers([256, 256], renorm_warmup_steps=0) | {"ent_coef": "auto"},
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Solve:
+    """Our default flags against Stable-Baselines3 with the settings in hyperparams/ of rl_zoo3 2.9.2."""
+
+    script: str
+    env: str
+    threshold: float
+    eval_every: int  # a whole number of either library's iterations
+    zoo_steps: int
+    zoo: Settings
+
+    @property
+    def algorithm(self) -> str:
+        return f"stable_baselines3.{self.script.upper()}"
+
+
+EVAL_EPISODES = 10
+
+SOLVE = {
+    "ppo-pendulum": Solve(
+        script="ppo",
+        env="Pendulum-v1",
+        threshold=-200,
+        eval_every=4096,
+        zoo_steps=100_000,
+        zoo={"n_envs": 4, "n_steps": 1024, "gae_lambda": 0.95, "gamma": 0.9, "n_epochs": 10, "ent_coef": 0.0}
+        | {"learning_rate": 1e-3, "clip_range": 0.2, "use_sde": True, "sde_sample_freq": 4},
+    ),
+    "sac-pendulum": Solve(
+        script="sac",
+        env="Pendulum-v1",
+        threshold=-200,
+        eval_every=1000,
+        zoo_steps=20_000,
+        zoo={"learning_rate": 1e-3},
+    ),
+    "ppo-cartpole": Solve(
+        script="ppo",
+        env="CartPole-v1",
+        threshold=475,
+        eval_every=4096,
+        zoo_steps=100_000,
+        zoo={"n_envs": 8, "n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20}
+        | {"ent_coef": 0.0, "learning_rate": "lin_0.001", "clip_range": "lin_0.2"},
+    ),
+    "dqn-cartpole": Solve(
+        script="dqn",
+        env="CartPole-v1",
+        threshold=475,
+        eval_every=2048,
+        zoo_steps=50_000,
+        zoo={"learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 1000}
+        | {"gamma": 0.99, "target_update_interval": 10, "train_freq": 256, "gradient_steps": 128}
+        | {"exploration_fraction": 0.16, "exploration_final_eps": 0.04}
+        | layers([256, 256]),
+    ),
+}

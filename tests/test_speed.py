@@ -1,0 +1,241 @@
+"""benchmarks/speed.py: its arithmetic, the fairness of its cases, and bad input. Nothing here is timed."""
+
+import json
+import math
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import gymnasium as gym
+import pytest
+import torch
+import tyro
+from support import script
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import common
+from benchmarks import speed, speed_worker
+from benchmarks.speed_cases import SOLVE, THROUGHPUT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="speed.py needs Linux")
+
+DQN = ["--parts", "throughput", "--cases", "dqn*"]
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """A worker writes to its working directory, and changes its arguments and its path."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", sys.argv[:])
+    monkeypatch.setattr(sys, "path", sys.path[:])
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """Pretends that the peers are installed, and lists the jobs in place of running them."""
+    jobs = []
+
+    def measure(job, core):
+        jobs.append(job)
+        rate = {"plainrl": 600, "sb3": 200, "sbx": 300}[job["library"]]
+        return job | {"speed": rate, "env_share": 0.25, "seconds": 9, "peak_mb": 300}
+
+    monkeypatch.setattr(speed, "measure", measure)
+    monkeypatch.setattr(speed, "installed", lambda *packages: dict.fromkeys(packages, "1.0"))
+    return jobs
+
+
+def command(*words):
+    sys.argv = ["speed.py", *words]
+    speed.main()
+
+
+def first_round(part, case, **flags):
+    return speed.plan(part, speed.Args(cases=(case,), **flags))[0]
+
+
+def test_a_ratio_is_taken_within_each_round():
+    ours, theirs = ([{"speed": value} for value in values] for values in ([100, 400, 900], [50, 400, 100]))
+    assert speed.ratio(ours, theirs, "speed") == "2.00 (1.00 to 9.00)"  # the ratio of the medians is 4
+    assert speed.ratio(ours, ours, "speed") == speed.ratio([], theirs, "speed") == ""
+
+
+def test_a_shorter_command_is_a_faster_one():
+    runs = {"plainrl": [{"seconds": 20, "peak_mb": 300}], "sb3": [{"seconds": 70, "peak_mb": 400}]}
+    assert [row["Times faster"] for row in speed.command_rows(runs)] == ["", "3.50"]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "cells"),
+    [
+        ([30, None, 10], ("2 of 3", "30.0 (10.0 to never)", "6.00")),
+        ([None, 10, None], ("1 of 3", "never (10.0 to never)", "")),
+        ([None, None, None], ("0 of 3", "never", "")),
+    ],
+)
+def test_a_run_that_never_solves_ranks_last(theirs, cells):
+    def run(seconds):
+        return {"evaluations": [{"step": 8, "seconds": 1}]} | ({"solved_seconds": seconds} if seconds else {})
+
+    _, row = speed.solve_rows({"plainrl": [run(4), run(5), run(9)], "sb3": [*map(run, theirs)]})
+    assert (row["Solved"], row["Seconds"], row["Times faster"]) == cells
+
+
+@pytest.mark.parametrize("part", speed.PARTS)
+def test_every_case_has_flags_that_parse(part):
+    for round_ in speed.plan(part, speed.Args(rounds=1, seeds=1)):
+        for job in (job for job in round_ if job["library"] == "plainrl"):
+            assert tyro.cli(script(job["script"]).Args, args=job["flags"]).env == job["env"]
+
+
+@pytest.mark.parametrize("name", THROUGHPUT)
+def test_the_clock_covers_whole_rounds_of_updates_after_learning_has_begun(name):
+    case, settings = THROUGHPUT[name], THROUGHPUT[name].settings
+    if "train_freq" in settings:
+        cycle = settings["train_freq"] * settings.get("policy_delay", 1)
+        assert case.warm_up >= settings["learning_starts"] + 2 * cycle
+    else:
+        cycle = settings["n_envs"] * settings["n_steps"]
+        assert case.warm_up and case.warm_up % cycle == 0
+    for scale in (1e-9, 1, 1.37):
+        [steps] = {job["steps"] for job in first_round("throughput", name, scale=scale)}
+        assert steps and steps % cycle == 0
+
+
+@pytest.mark.parametrize("name", SOLVE)
+def test_both_sides_can_be_evaluated_at_the_same_steps(name):
+    case, ours = SOLVE[name], vars(script(SOLVE[name].script).Args())
+    assert case.eval_every % (case.zoo.get("n_envs", 1) * case.zoo.get("n_steps", 1)) == 0
+    assert case.eval_every % case.zoo.get("train_freq", 1) == 0
+    assert case.eval_every >= ours["num_envs"] * ours.get("rollout_steps", 1)
+
+
+def weight_updates(job):
+    """Run a job, and count the optimiser steps that weight matrices of each size took."""
+    counts = Counter()
+
+    def count(optimizer, *_):
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        counts.update(weight.shape[1] for weight in weights if weight.ndim == 2 and weight.grad is not None)
+
+    with register_optimizer_step_post_hook(count):
+        return speed_worker.measure(job), counts
+
+
+def test_our_script_makes_the_updates_that_the_peers_are_given():
+    ours, peer, _ = first_round("throughput", "ppo-cartpole", scale=1e-9)
+    result, counts = weight_updates(ours)
+    epochs, batch_size = peer["settings"]["n_epochs"], peer["settings"]["batch_size"]
+    updates = (peer["warm_up"] + peer["steps"]) * epochs // batch_size
+    assert counts == {4: 2 * updates, 64: 4 * updates}  # an actor and a critic, of three layers each
+    assert 0 < result["env_share"] < 1 and result["peak_mb"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", THROUGHPUT)
+def test_stable_baselines_updates_the_same_weights_as_often(name):
+    pytest.importorskip("sb3_contrib")
+    torch.set_num_threads(1)
+    ours, peer = first_round("throughput", name, scale=1e-9, libraries=("plainrl", "sb3"))
+    assert weight_updates(ours)[1] == weight_updates(peer)[1]
+
+
+def test_the_warm_up_is_not_timed(monkeypatch):
+    ticks = iter(range(100))
+    monkeypatch.setattr(speed_worker, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    meter, env = speed_worker.Meter({"env": "Pendulum-v1", "warm_up": 2, "steps": 3}), gym.make("Pendulum-v1")
+    env.reset()
+    with meter.patches, pytest.raises(speed_worker.Finished):
+        meter.time_steps()
+        for _ in range(6):
+            env.step(env.action_space.sample())  # one tick inside, one on the way back
+            next(ticks), next(ticks)
+    assert meter.result == {"speed": 0.25, "env_share": 0.25}
+
+
+def tiny(part, **changes):
+    job = first_round(part, "ppo-cartpole")[0] | changes
+    job["flags"] += ["--num-envs", "2", "--rollout-steps", "8", "--epochs", "1", "--total-steps", "48"]
+    job["flags"] += ["--eval-every", "16", "--eval-episodes", "1"]
+    return job
+
+
+@pytest.mark.parametrize(("threshold", "steps"), [(1, [16]), (math.inf, [16, 32, 48])])
+def test_a_run_stops_at_the_first_evaluation_that_solves(threshold, steps):
+    result = speed_worker.measure(tiny("solve", threshold=threshold))
+    assert [evaluation["step"] for evaluation in result["evaluations"]] == steps
+    assert ("solved_at" in result) == (threshold == 1)
+
+
+def test_overhead_finds_each_chore():
+    save = common.Run.save
+    result = speed_worker.measure(tiny("overhead"))
+    assert all(result[chore] > 0 for chore in speed_worker.CHORES) and common.Run.save is save
+    assert list(next(speed.overhead_rows({"plainrl": [result]})))[-1] == "Together"
+
+
+def test_the_long_run_has_the_same_replay():
+    short, long = (tyro.cli(script("sac").Args, args=job["flags"]) for job in first_round("memory", "sac*"))
+    assert long.total_steps == 10 * short.total_steps
+    assert long.buffer_size == short.buffer_size <= short.total_steps
+
+
+def test_libraries_take_turns_and_share_a_table(measured, capsys):
+    command(*DQN, "--rounds", "2")
+    assert [job["library"] for job in measured] == ["plainrl", "sb3", "sbx", "sb3", "sbx", "plainrl"]
+    assert "| dqn-cartpole | sb3 | 200 | 3.00 | 9.0 | 300 | 25% |" in capsys.readouterr().out
+
+
+def test_an_interrupted_benchmark_keeps_its_runs_and_goes_on(measured, monkeypatch, tmp_path):
+    measure = speed.measure
+
+    def interrupted(job, core):
+        if len(measured) == 4:
+            raise KeyboardInterrupt
+        return measure(job, core)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(speed, "measure", interrupted)
+        command(*DQN, "--out", "speed.json")
+    assert len(json.loads((tmp_path / "speed.json").read_text())["runs"]) == 4
+    command(*DQN, "--out", "speed.json")
+    assert [job["seed"] for job in measured[4:]] == [2, 2, 2, 3, 3, 3]
+    monkeypatch.setattr(common, "source_hash", lambda script: "edited")
+    command(*DQN, "--out", "speed.json")
+    assert len(measured) == 10 + 9
+
+
+def test_a_failed_worker_is_named_with_its_message():
+    job = first_round("command", "*")[1] | {"algorithm": "absent.PPO"}
+    with pytest.raises(common.RunFailed, match=r"(?s)sb3 on ppo-pendulum.*No module named 'absent'"):
+        speed.measure(job, min(speed.os.sched_getaffinity(0)))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--cases", "ppo"], "choose from ppo-cartpole"),
+        (["--parts", "memory", "--libraries", "sbx"], "none of these cases"),
+        (["--rounds", "0"], "--rounds"),
+        (["--scale", "nan"], "--scale"),
+        (["--core", "-1"], "--core"),
+        ([*DQN, "--out", "absent/speed.json"], "does not exist"),
+        ([*DQN, "--out", "notes.txt"], "not written by speed.py"),
+        ([*DQN, "--out", "elsewhere.json"], "other hardware"),
+    ],
+)
+def test_bad_input(words, message, measured, capsys, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "elsewhere.json").write_text('{"setup": {}, "runs": []}')
+    with pytest.raises(SystemExit, match="2"):
+        command(*words)
+    assert message in capsys.readouterr().err and not measured
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_only_the_chosen_peers_must_be_installed(measured, monkeypatch, capsys):
+    monkeypatch.setattr(speed, "installed", lambda *packages: {"stable-baselines3": "1.0"})
+    with pytest.raises(SystemExit, match="2"):
+        command(*DQN)
+    assert 'need sbx-rl: pip install ".[bench]"' in capsys.readouterr().err and not measured
+    command(*DQN, "--libraries", "plainrl", "sb3")
