@@ -2,11 +2,27 @@
 
 import csv
 import dataclasses
+import functools
 import importlib
+import json
+import sys
+import tempfile
 from pathlib import Path
+from unittest import mock
+
+import gymnasium as gym
+import numpy as np
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import common
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
+DISCRETE_ONLY = {"acer", "dqn", "fqi", "pqn", "rainbow"}
+BOX_ONLY = {"crossq", "ddpg", "sac", "td3"}
+PIXEL_SCRIPTS = ["dqn", "ppo", "pqn", "rainbow"]
+ONLINE_SCRIPTS = [name for name in SCRIPTS if name != "bc"]  # those that have training episodes
 
 # Each script takes those that it has.
 TINY = {
@@ -33,9 +49,36 @@ def script(name):
     return importlib.import_module(f"algos.{name}")
 
 
+@functools.cache
+def scratch():
+    return tempfile.TemporaryDirectory()  # removed when this process ends
+
+
+@functools.cache
+def random_dataset(env_id, env_kwargs):
+    """The path of 40 random observations and actions of this environment."""
+    with common.make_env(common.RunArgs(env=env_id, env_kwargs=json.loads(env_kwargs))) as env:
+        space = gym.spaces.Tuple([env.observation_space, env.action_space], seed=0)
+    observations, actions = zip(*(space.sample() for _ in range(40)), strict=True)
+    if space[0].shape is None:
+        observations = [gym.spaces.flatten(space[0], obs) for obs in observations]
+    with tempfile.NamedTemporaryFile(suffix=".npz", dir=scratch().name, delete=False) as file:
+        np.savez(file, observations=observations, actions=actions)
+    return file.name
+
+
 def tiny_flags(name, **overrides):
-    fields = {field.name for field in dataclasses.fields(script(name).Args)}
-    return {key: value for key, value in TINY.items() if key in fields} | overrides
+    args = script(name).Args
+    fields = {field.name for field in dataclasses.fields(args)}
+    flags = {key: value for key, value in TINY.items() if key in fields} | overrides
+    if name == "bc" and "data" not in flags:
+        flags["data"] = random_dataset(flags.get("env", args.env), json.dumps(flags.get("env_kwargs", {})))
+    return flags
+
+
+def tiny_env(name, env="Walk", **kwargs):
+    """The flags for a class of tiny_envs, with the kind of action that this script handles."""
+    return {"env": f"tiny_envs:{env}", "env_kwargs": {"continuous": name in BOX_ONLY} | kwargs}
 
 
 def train(name, folder, **overrides):
@@ -47,3 +90,94 @@ def train(name, folder, **overrides):
 def rows(path):
     with open(path, newline="") as file:
         return list(csv.DictReader(file))
+
+
+def resume(name, folder, **changes):
+    module = script(name)
+    env = json.loads((folder / "config.json").read_text())["args"]["env"]
+    return module.train(module.Args(**{"resume": folder, "env": env} | changes))
+
+
+def words(flags):
+    """Flags as they are typed."""
+    typed = []
+    for key, value in flags.items():
+        if isinstance(value, bool):
+            typed.append(common.flag(key if value else f"no_{key}"))
+        else:
+            values = value if isinstance(value, tuple) else [value]
+            typed += [common.flag(key), *(json.dumps(v) if isinstance(v, dict) else str(v) for v in values)]
+    return typed
+
+
+def command(name, *arguments):
+    """Run a script's `main` in this process, and return its exit status."""
+    with mock.patch.object(sys, "argv", [f"{name}.py", *map(str, arguments)]):
+        try:
+            script(name).main()
+        except SystemExit as stop:
+            return stop.code
+    return 0
+
+
+class Crash(Exception):
+    """Stands in for whatever ends a run without warning."""
+
+
+def crash():
+    raise Crash
+
+
+def at_step(step, action):
+    """A patch that calls `action` once, as the first iteration at or past `step` starts."""
+    iterations, pending = common.Run.iterations, [action]
+
+    def interrupted(run, *args, **kwargs):
+        for progress in iterations(run, *args, **kwargs):
+            if run.step >= step and pending:
+                pending.pop()()
+            yield progress
+
+    return mock.patch.object(common.Run, "iterations", interrupted)
+
+
+def new_run(env, action_bins=0, **env_kwargs):
+    """A Run with no folder, for the parts of common.py that need one."""
+    args = common.RunArgs(env=env, env_kwargs=env_kwargs)
+    args.action_bins = action_bins
+    kinds = ["Discrete", "MultiDiscrete", "MultiBinary", "Box", "unbounded Box"]
+    return common.Run(args, __file__, kinds, pixels=True)
+
+
+def checkpoint(folder, name="last.pt"):
+    return torch.load(folder / name, weights_only=True)
+
+
+def comparable(value):
+    """A checkpoint's content in a form that == compares exactly."""
+    if isinstance(value, dict):
+        return {key: comparable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [comparable(item) for item in value]
+    return (value.dtype, value.shape, value.numpy().tobytes()) if isinstance(value, torch.Tensor) else value
+
+
+def untimed_rows(path):
+    return [{key: value for key, value in row.items() if key != "seconds"} for row in rows(path)]
+
+
+def outcome(folder):
+    """What the seed decides: the policy, all other training state and the episodes."""
+    last = checkpoint(folder)
+    saved = comparable({"step": last["step"], "policy": last["policy"], **last["state"]})
+    return saved | {"episodes": untimed_rows(folder / "episodes.csv")}
+
+
+def curves(folder):
+    """Each tag's (step, value) points, as TensorBoard would show them."""
+    events = EventAccumulator(str(folder)).Reload()
+    return {tag: [(p.step, p.value) for p in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
