@@ -23,6 +23,7 @@ import sys
 import threading
 import time
 import zipfile
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -194,8 +195,8 @@ class Spaces:
             self.center, self.radius = (high + low) / 2, (high - low) / 2
             self.action_kind = "Box" if bounded.all() else "unbounded Box"
         else:
-            self.choices = np.full(space.shape, getattr(space, "nvec", actions[1] if not space.shape else 2))
-            self.choices = np.ravel(self.choices).tolist()
+            counts = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
+            self.choices = np.full(space.shape, counts).ravel().tolist()
             self.start = getattr(space, "start", 0)
         if action_bins:
             require(self.action_kind == "Box", f"--action-bins needs a bounded Box of actions, not {space}")
@@ -223,6 +224,12 @@ class Spaces:
         actions = np.minimum(np.maximum(self.center + self.radius * actions, self.low), self.high)
         actions = actions if space.dtype.kind == "f" else actions.round()
         return actions.reshape(-1, *space.shape).astype(space.dtype)
+
+    def expand(self, obs: Tensor) -> Tensor:
+        """A Dataset's observations as the network's input. int32 marks the columns of one-hot codes."""
+        if obs.dtype != torch.int32:
+            return obs.float()
+        return torch.zeros(len(obs), self.obs_size, device=obs.device).scatter_(1, obs.long(), 1.0)
 
     def split(self, actions: Array) -> list[Any]:
         """A decoded batch as separate actions, which are Python ints in a Discrete space."""
@@ -535,6 +542,153 @@ class Priorities:
         self.assign(np.arange(len(state["leaves"])), state["leaves"].numpy())
 
 
+class Dataset(dict[str, Tensor]):
+    """Recorded transitions under D4RL's names, from an .npz file or a local Minari dataset.
+
+    Actions are as a network gives them, and observations are ready for `Spaces.expand`. In place of `timeouts`
+    it has `ended`, which marks each episode's last row as far as the file tells.
+    """
+
+    def __init__(
+        self, source: str | Path, spaces: Spaces, required: Sequence[str], optional: Sequence[str] = ()
+    ):
+        self.source, self.spaces, self.checksum = source, spaces, 0
+        with self.open() as arrays:
+            for name in required:
+                require(name in arrays, f"{source} has no {name!r} array; it needs {', '.join(required)}")
+            clues = ["terminals", "timeouts" if "timeouts" in arrays else "next_observations"]
+            for name in dict.fromkeys([*required, *optional, *clues]):
+                if name in arrays:
+                    self[name] = torch.from_numpy(self.read(arrays, name))
+        obs = self["observations"]
+        ended = self.get("terminals", torch.zeros(len(obs), dtype=torch.bool)).clone()
+        if "timeouts" in self:
+            ended |= self.pop("timeouts")
+        elif "next_observations" in self:
+            ended[:-1] |= (self["next_observations"][:-1] != obs[1:]).any(1)
+        self["ended"] = ended
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        if not Path(self.source).is_file():
+            yield read_minari(str(self.source), self.spaces)
+            return
+        try:
+            archive = np.lib.npyio.NpzFile(self.source, allow_pickle=False)
+        except (OSError, zipfile.BadZipFile) as error:
+            raise BadInput(f"{self.source} is not an .npz file, or is damaged: see numpy.savez") from error
+        with archive:
+            yield archive
+
+    def read(self, arrays: Any, name: str) -> Array:
+        where = f"{self.source}: {name!r}"
+        try:
+            array = np.asarray(arrays[name])
+        except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise BadInput(f"{where} holds pickled objects, or is damaged: save plain numbers") from error
+        require(array.dtype.kind in "biuf", f"{where} holds {array.dtype} values: save plain numbers")
+        require(array.ndim and len(array), f"{where} has no rows")
+        rows = len(self.get("observations", array))
+        require(len(array) == rows, f"{where} has {len(array):,} rows, but 'observations' has {rows:,}")
+        space = self.spaces.action_space if name == "actions" else None
+        space = self.spaces.observation_space if name.endswith("observations") else space
+        shape = () if space is None else (self.spaces.obs_size,) if space.shape is None else space.shape
+        sides, wanted = ([side for side in sides if side != 1] for sides in (array.shape[1:], shape))
+        fits = sides in (wanted, [math.prod(shape)])
+        require(fits, f"{where} has rows of shape {array.shape[1:]}, not {shape}: check --env")
+
+        def check(valid: Array, fault: str) -> None:
+            row = valid.all(1).argmin()
+            require(valid[row].all(), f"{where} {fault} in row {row}: {array[row]}")
+
+        array = array.reshape(rows, -1)
+        if array.dtype.itemsize > 1 or space is None or name == "actions":  # bytes are converted by the batch
+            with np.errstate(over="ignore"):
+                array = array.astype(np.float32, copy=False)
+            check(np.isfinite(array), "is not finite")
+        array = np.ascontiguousarray(array)
+        self.checksum = zlib.crc32(array.data, self.checksum)
+        if name in ("terminals", "timeouts"):
+            check((array == 0) | (array == 1), "is neither 0 nor 1")
+            return array[:, 0].astype(bool)
+        if space is None:
+            check((array >= 0) | (name != "weights"), "is negative")
+            return array[:, 0]
+        if isinstance(space, Discrete | MultiDiscrete):
+            counts, start = (
+                np.ravel(space.n if isinstance(space, Discrete) else space.nvec),
+                np.ravel(space.start),
+            )
+            check(
+                (array >= start) & (array < start + counts) & (array == array.round()), f"is not in {space}"
+            )
+            array = array.astype(np.int64 if name == "actions" else np.int32)
+            array += counts.cumsum() - counts - start
+            return array[:, 0] if name == "actions" else array
+        if name == "actions":
+            low, high, radius = self.spaces.low, self.spaces.high, self.spaces.radius
+            if (array.min(0) < low - 1e-4).any() or (array.max(0) > high + 1e-4).any():
+                say(f"warning: {where} leaves {space}, and is clipped to it.")
+            array.clip(low, high, out=array)
+            array -= self.spaces.center
+            array /= np.where(radius > 0, radius, 1)
+        return array
+
+    def state_dict(self) -> dict[str, int]:
+        return {"checksum": self.checksum}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        require(
+            state == self.state_dict(), f"{self.source} has changed since this run began: start a new one"
+        )
+
+
+def read_minari(source: str, spaces: Spaces) -> dict[str, Array]:
+    """A dataset on this machine, by its id or its folder. Nothing is downloaded."""
+    missing = f"{source} is neither an .npz file nor a local Minari dataset"
+    require(not source.endswith(".npz"), f"{source} does not exist: check --data")
+    try:
+        minari = importlib.import_module("minari")
+        folder = Path(source, "data") if Path(source, "data").is_dir() else Path(source)
+        dataset = minari.MinariDataset(folder) if folder.is_dir() else minari.load_dataset(source)
+    except ImportError as error:
+        raise BadInput(f'{missing}; those need an extra: pip install ".[minari]"') from error
+    except (OSError, ValueError, KeyError) as error:
+        raise BadInput(f"{missing}: check --data") from error
+    nested = isinstance(dataset.observation_space, Dict | Tuple)
+    same = not nested or dataset.observation_space == spaces.observation_space
+    require(same, f"{source}: 'observations' are {dataset.observation_space}: check --env")
+    arrays: dict[str, Array] = {}
+    start = 0
+    for episode in dataset.iterate_episodes():
+        obs, steps = episode.observations, len(episode.rewards)
+        if nested:
+            batched = gym.vector.utils.batch_space(spaces.observation_space, steps + 1)
+            obs = np.array([*map(spaces.encode, gym.vector.utils.iterate(batched, obs))])
+        parts = {"observations": obs[:-1], "next_observations": obs[1:], "actions": episode.actions}
+        parts |= {"rewards": episode.rewards, "terminals": episode.terminations}
+        for name, part in (parts | {"timeouts": np.arange(steps) == steps - 1}).items():
+            part = np.asarray(part)
+            if name not in arrays:
+                dtype = np.float32 if part.dtype.itemsize > 1 or name == "rewards" else part.dtype
+                arrays[name] = np.empty((dataset.total_steps, *part.shape[1:]), dtype)
+            arrays[name][start : start + steps] = part
+        start += steps
+    return arrays
+
+
+def split_by_episode(ended: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
+    """Training and validation rows. Episodes are held out at even intervals, so one keeps its side as more
+    are added. Where no second episode is known, twenty blocks of consecutive rows stand in for them.
+    """
+    episode = (
+        ended.cumsum(0) - ended.long() if ended[:-1].any() else torch.arange(len(ended)) * 20 // len(ended)
+    )
+    held_out = (fraction * torch.arange(int(episode[-1]) + 2).double()).ceil().diff().bool()[episode]
+    training, validation = (~held_out).nonzero()[:, 0], held_out.nonzero()[:, 0]
+    return training if len(training) else validation, validation if len(validation) else training
+
+
 # Returns ----------------------------------------------------------------------------------------------------
 
 
@@ -598,6 +752,7 @@ NonNegative = Annotated[float, Rule("a finite number from 0", float, lambda x: 0
 Positive = Annotated[float, Rule("a number above 0", float, lambda x: x > 0)]
 Fraction = Annotated[float, Rule("between 0 and 1", float, lambda x: 0 <= x <= 1)]
 Json = Annotated[dict[str, Any], JSON, Rule("a JSON object", plain, lambda x: isinstance(x, dict))]
+Location = Annotated[str | Path | None, tyro.conf.arg(metavar="PATH")]
 OptimizerName = Literal["adam", "rmsprop", "sgd", "adadelta"]
 
 # With a larger total_steps, these may change on resume: they have no effect on what is learned.
@@ -622,8 +777,8 @@ class RunArgs:
     total_steps: Size = 100_000  # environment steps, summed over all copies
     device: str = "cpu"  # cpu, cuda or mps
     threads: Size = 1  # torch's CPU threads; more help only large networks
-    run_dir: str | Path | None = None  # by default a new folder under runs/; the same command continues it
-    resume: str | Path | None = None  # a run folder to continue with its saved flags
+    run_dir: Location = None  # by default a new folder under runs/; the same command continues it
+    resume: Location = None  # a run folder to continue with its saved flags
     exact_resume: bool = True  # rebuild unfinished episodes on resume by repeating their actions
     eval_every: Count = 50_000  # steps between evaluations; 0 leaves only the final one
     eval_episodes: Count = 10  # episodes in an evaluation; 0 for none at all
@@ -647,6 +802,8 @@ class RunArgs:
     def validate(self) -> None:
         for field in dataclasses.fields(self):
             value, details = getattr(self, field.name), get_args(field.type)
+            if value is not None and type(None) in details:  # X | None
+                details = get_args(details[0])
             if get_origin(field.type) is Literal:
                 require(value in details, f"{flag(field.name)} must be one of {details}, not {value!r}")
             for rule in (detail for detail in details if isinstance(detail, Rule)):
@@ -819,9 +976,7 @@ def load_policy(
             network = build(spaces, args_type(**saved["args"]))
         network.load_state_dict(saved["policy"])
     except (TypeError, RuntimeError) as error:
-        raise BadInput(
-            f"{path} does not fit this script: use the {saved['algo']}.py that wrote it"
-        ) from error
+        raise BadInput(f"{path} does not fit this script: use the {saved['algo']}.py it came from") from error
     return Policy(network, spaces)
 
 
@@ -861,7 +1016,8 @@ def random_state(device: torch.device) -> dict[str, Any]:
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     random.setstate(state["python"])
-    np.random.set_state((state["numpy"][0], np.asarray(state["numpy"][1]), *state["numpy"][2:]))
+    name, keys, position, has_gauss, gauss = state["numpy"]
+    np.random.set_state((name, np.asarray(keys), position, has_gauss, gauss))
     torch.set_rng_state(state["cpu"].clone())
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type].clone(), device)
@@ -993,6 +1149,9 @@ class Run:
                 sys.exit(128 + self.signal)
 
     def write_metrics(self, bar: "tqdm[Any]") -> None:
+        score = f"return {np.mean(self.recent_returns):.1f}" if self.recent_returns else "no episode yet"
+        if not self.recent_returns and "validation_loss" in self.metrics:
+            score = f"validation loss {self.metrics['validation_loss']:.3g}"
         for name, value in self.metrics.items():
             if isinstance(value, Tensor) and value.ndim:
                 self.writer.add_scalar(f"losses/{name}_std", value.float().std(correction=0), self.step)
@@ -1001,12 +1160,12 @@ class Run:
         self.metrics.clear()
         self.writer.add_scalar("charts/SPS", speed := self.step / self.train_seconds, self.step)
         self.csv["episodes"].flush()
-        score = f"return {np.mean(self.recent_returns):.1f}" if self.recent_returns else "no episode yet"
-        if bar.disable and 5 * self.step // bar.total > 5 * bar.n // bar.total:  # a pipe gets five lines
-            print(f"step {self.step:,} of {bar.total:,}, {score}, {speed:,.0f} steps/s", flush=True)
+        total, shown = self.args.total_steps, bar.n or 0
+        if bar.disable and 5 * self.step // total > 5 * shown // total:  # a pipe gets five lines
+            print(f"step {self.step:,} of {total:,}, {score}, {speed:,.0f} steps/s", flush=True)
             bar.n = self.step
         bar.set_postfix_str(score, refresh=False)
-        bar.update(min(self.step, bar.total) - bar.n)
+        bar.update(min(self.step, total) - shown)
 
     def evaluate(self, stream: str) -> tuple[float, float]:
         """The mean and spread of the policy's return. Training cannot tell that this happened."""
@@ -1122,17 +1281,11 @@ class Run:
             try:
                 restore(item, saved["state"][name])
             except (KeyError, ValueError, RuntimeError) as error:
-                if isinstance(item, Envs):  # the environment's own exception
+                if isinstance(item, Envs | Dataset):  # the environment's own exception, or a clearer one
                     raise
-                raise BadInput(
-                    f"{name!r} does not fit: resume with the script in {self.dir}/source"
-                ) from error
+                raise BadInput(f"{name!r} does not fit: use the script in {self.dir}/source") from error
         set_random_state(saved["random"], self.device)
-        self.step, self.train_seconds, self.stop_early = (
-            saved["step"],
-            saved["train_seconds"],
-            saved["stop_early"],
-        )
+        vars(self).update({key: saved[key] for key in ("step", "train_seconds", "stop_early")})
         if (self.dir / "best.pt").exists():
             self.best_return = read_checkpoint(self.dir / "best.pt").get("eval_return", -math.inf)
         self.config = old | {"args": new["args"]}

@@ -1,8 +1,8 @@
 """Advantage actor-critic (A2C): actor-critic on short rollouts from several environments at once.
 
 Parallel copies make a batch of less correlated steps, and a few steps of each let rewards reach further back
-than one TD error does. Generalised advantage estimation blends those errors, trading the critic's bias against
-the rewards' noise. Each rollout gives one gradient step, with a bonus for entropy H:
+than one TD error does. Generalised advantage estimation blends those errors, trading the critic's bias
+against the rewards' noise. Each rollout gives one gradient step, with a bonus for entropy H:
 
     maximise  mean[ A_t log pi(a_t|s_t) + beta H(pi(s_t)) ],  where A_t = sum_k (gamma lambda)^k delta_t+k
 
@@ -10,8 +10,8 @@ Mnih et al., 2016, "Asynchronous Methods for Deep Reinforcement Learning", https
 
     python algos/a2c.py --env CartPole-v1
 
-Departures from the paper: the copies step together; GAE, which at --gae-lambda 1 is the paper's n-step return;
-observations and rewards are normalised; a time limit bootstraps; actor and critic share no layers.
+Departures from the paper: the copies step together; GAE, which at --gae-lambda 1 is the paper's n-step
+return; observations and rewards are normalised; a time limit bootstraps; actor and critic share no layers.
 """
 
 import math

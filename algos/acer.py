@@ -1,8 +1,9 @@
 """Actor-critic with experience replay (ACER), for discrete actions.
 
-Learn from each new rollout as A2C does, then again from several old segments, which an older policy mu played.
-Importance ratios rho = pi / mu correct for that; they are cut off at c to bound the noise, and a critic of action
-values, fitted to Retrace targets, supplies what the cut removes. A trust region keeps pi near its own average:
+Learn from each new rollout as A2C does, then again from several old segments, which an older policy mu
+played. Importance ratios rho = pi / mu correct for that; they are cut off at c to bound the noise, and a
+critic of action values, fitted to Retrace targets, supplies what the cut removes. A trust region keeps pi
+near its own average:
 
     g = min(c, rho_a) (Q_ret - V) grad log pi_a + sum_b pi_b max(0, 1 - c / rho_b) (Q_b - V) grad log pi_b
 

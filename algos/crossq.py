@@ -1,22 +1,22 @@
 """CrossQ: SAC without target networks.
 
-Target networks keep learning stable by slowing it down; batch normalisation can do the first without the second.
-The catch is that replayed pairs (s, a) and the actor's pairs (s', a') have different statistics. So both go
-through the critics as one batch, and are normalised as one mixture:
+Target networks keep learning stable by slowing it down; batch normalisation can do the first without the
+second. The catch is that replayed pairs (s, a) and the actor's pairs (s', a') have different statistics. So
+both go through the critics as one batch, and are normalised as one mixture:
 
     q_i, q'_i = Q_i([s, s'], [a, a']),  where a' is drawn from pi
     critics: minimise  mean[ (r + gamma stop_gradient(min_j q'_j - alpha log pi(a'|s')) - q_i)^2 ]
 
-Bhatt et al., 2024, "CrossQ: Batch Normalization in Deep Reinforcement Learning for Greater Sample Efficiency and
-Simplicity", https://arxiv.org/abs/1902.05605
+Bhatt et al., 2024, "CrossQ: Batch Normalization in Deep Reinforcement Learning for Greater Sample Efficiency
+and Simplicity", https://arxiv.org/abs/1902.05605
 
     python algos/crossq.py --env Pendulum-v1
 
 The paper's setting is --hidden 256 256 --critic-hidden 2048 2048 --batch-size 256 --lr 1e-3 --critic-lr 1e-3
 --learning-starts 5e3 --renorm-after 1e5 --total-steps 1e6.
 
-Departures from the paper: the temperature shares the actor's optimiser; entropy is measured where actions span
--1 to 1. With --n-step above 1, only the last step's entropy counts.
+Departures from the paper: the temperature shares the actor's optimiser; entropy is measured where actions
+span -1 to 1. With --n-step above 1, only the last step's entropy counts.
 """
 
 import math

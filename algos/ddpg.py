@@ -7,15 +7,16 @@ networks that trail slowly behind. The actor is deterministic, and explores thro
     critic:  minimise  mean[ (r + gamma Q_target(s', mu_target(s')) - Q(s, a))^2 ]
     actor:   maximise  mean[ Q(s, mu(s)) ]
 
-Lillicrap et al., 2016, "Continuous control with deep reinforcement learning", https://arxiv.org/abs/1509.02971
+Lillicrap et al., 2016, "Continuous control with deep reinforcement learning",
+https://arxiv.org/abs/1509.02971
 
     python algos/ddpg.py --env Pendulum-v1
 
 The paper's setting is --hidden 400 300 --batch-size 64 --lr 1e-4 --critic-lr 1e-3 --critic-weight-decay 1e-2
 --tau 1e-3 --noise ou --noise-std 0.2 --total-steps 2.5e6.
 
-Departures from the paper: no batch normalisation; the action joins the critic at its first layer; a run starts
-with random actions; a time limit bootstraps.
+Departures from the paper: no batch normalisation; the action joins the critic at its first layer; a run
+starts with random actions; a time limit bootstraps.
 """
 
 import copy

@@ -1,7 +1,7 @@
 """Deep Q-network (DQN), with switches for double Q, dueling, prioritised replay and n-step returns.
 
-Act greedily on a network's action values, but at random with chance epsilon, and keep every transition. Fit the
-network to one-step targets on transitions replayed in random order, which breaks their correlation. The
+Act greedily on a network's action values, but at random with chance epsilon, and keep every transition. Fit
+the network to one-step targets on transitions replayed in random order, which breaks their correlation. The
 targets come from a copy of the network that is refreshed only now and then, so that they hold still:
 
     minimise  mean[ (r + gamma max_a' Q_target(s', a') - Q(s, a))^2 ]

@@ -1,8 +1,9 @@
 """Recurrent PPO: PPO with an LSTM, for environments that one observation does not describe.
 
 The LSTM sums up the episode so far, and actor and critic read its output beside the observation. To train it,
-a rollout is cut into chunks of consecutive steps, and minibatches shuffle whole chunks. Each chunk is unrolled
-from the memory that it began with when it was played, and the memory is wiped wherever an episode starts:
+a rollout is cut into chunks of consecutive steps, and minibatches shuffle whole chunks. Each chunk is
+unrolled from the memory that it began with when it was played, and the memory is wiped wherever an episode
+starts:
 
     m_t = LSTM(s_t, m_t-1),   maximise PPO's objective with pi(a_t|s_t, m_t) and V(s_t, m_t)
 

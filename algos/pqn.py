@@ -1,8 +1,8 @@
 """Parallelised Q-network (PQN): Q-learning with no replay and no target network.
 
-Many copies of the environment give a batch varied enough to stand in for replay, and layer normalisation keeps
-bootstrapping stable without a frozen copy of the network. Each short rollout is turned into Q(lambda) returns,
-which the network fits for a few epochs:
+Many copies of the environment give a batch varied enough to stand in for replay, and layer normalisation
+keeps bootstrapping stable without a frozen copy of the network. Each short rollout is turned into Q(lambda)
+returns, which the network fits for a few epochs:
 
     G_t = r_t + gamma [ (1 - lambda) max_a Q(s_t+1, a) + lambda G_t+1 ],   minimise  mean[ (G_t - Q(s_t, a_t))^2 ]
 
@@ -10,8 +10,8 @@ Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning", https://a
 
     python algos/pqn.py --env CartPole-v1
 
-Departures from the paper: Adam in place of RAdam; a time limit bootstraps; a convolution's output is normalised
-as a whole, not pixel by pixel.
+Departures from the paper: Adam in place of RAdam; a time limit bootstraps; a convolution's output is
+normalised as a whole, not pixel by pixel.
 """
 
 import sys

@@ -1,8 +1,9 @@
 """Rainbow: DQN with six extensions, each of which can be switched off.
 
-The network gives each action a distribution of returns over fixed atoms z, not just a mean, and explores through
-learned noise on its weights. The target distribution is the next state's, shifted by the rewards, shrunk by the
-discount and projected back onto the atoms. Double Q, dueling, prioritised replay and n-step returns complete it:
+The network gives each action a distribution of returns over fixed atoms z, not just a mean, and explores
+through learned noise on its weights. The target distribution is the next state's, shifted by the rewards,
+shrunk by the discount and projected back onto the atoms. Double Q, dueling, prioritised replay and n-step
+returns complete it:
 
     minimise  KL( project(R_n + gamma^n z, p_target(s', a*)) || p(s, a) ),  where a* = argmax_a' Q(s', a')
 

@@ -1,8 +1,8 @@
 """Soft actor-critic (SAC): off-policy learning of a policy that is paid for staying random.
 
-The return gains a bonus, alpha times the policy's entropy, so the actor explores wherever that costs little. Two
-critics learn this soft value from replay, and a squashed Gaussian actor follows the gradient of the lower one
-through its own samples. The temperature alpha rises or falls to hold the entropy at a target:
+The return gains a bonus, alpha times the policy's entropy, so the actor explores wherever that costs little.
+Two critics learn this soft value from replay, and a squashed Gaussian actor follows the gradient of the lower
+one through its own samples. The temperature alpha rises or falls to hold the entropy at a target:
 
     critics: minimise  mean[ (r + gamma (min_j Q_target_j(s', a') - alpha log pi(a'|s')) - Q_i(s, a))^2 ]
     actor:   minimise  mean[ alpha log pi(a|s) - min_j Q_j(s, a) ],  where a' and a are drawn from pi

@@ -1,8 +1,8 @@
 """Twin delayed DDPG (TD3): DDPG with three changes that stop the actor exploiting its critic's errors.
 
-Targets use the lower of two critics, since an actor seeks out whatever one critic overrates. Noise on the target
-action smooths away narrow peaks in Q. The actor and the targets move less often than the critics, which have
-time to settle:
+Targets use the lower of two critics, since an actor seeks out whatever one critic overrates. Noise on the
+target action smooths away narrow peaks in Q. The actor and the targets move less often than the critics,
+which have time to settle:
 
     critics: minimise  mean[ (r + gamma min_j Q_target_j(s', mu_target(s') + noise) - Q_i(s, a))^2 ]
     actor:   maximise  mean[ Q_1(s, mu(s)) ]

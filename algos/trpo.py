@@ -1,8 +1,9 @@
 """Trust region policy optimisation (TRPO): the longest policy step that the data can vouch for.
 
-A step's size in the weights says little about how far it moves the policy, so bound the KL divergence instead.
-To second order that is s'Fs / 2, with F the Fisher matrix, which makes the best step s proportional to F^-1 g.
-Conjugate gradient finds it without forming F, and a line search shortens it until the true bound holds:
+A step's size in the weights says little about how far it moves the policy, so bound the KL divergence
+instead. To second order that is s'Fs / 2, with F the Fisher matrix, which makes the best step s proportional
+to F^-1 g. Conjugate gradient finds it without forming F, and a line search shortens it until the true bound
+holds:
 
     maximise  mean[ A pi(a|s) / pi_old(a|s) ]  subject to  mean[ KL(pi_old, pi) ] <= max_kl
 

@@ -1,0 +1,208 @@
+"""Neural fitted Q iteration (FQI): Q-learning as a series of supervised problems.
+
+Compute a one-step target for every transition in a batch, freeze the targets, and fit the network to them
+until the loss on held-out episodes stops falling. Each such iteration is one step of value iteration, and
+looks one step further ahead. The batch comes from a file, or grows as the current network plays:
+
+    Q_k+1 = argmin_Q  mean[ (r + gamma max_a' Q_k(s', a') - Q(s, a))^2 ]
+
+Riedmiller, 2005, "Neural Fitted Q Iteration - First Experiences with a Data Efficient Neural Reinforcement
+Learning Method"
+
+    python algos/fqi.py --env CartPole-v1
+    python algos/fqi.py --env CartPole-v1 --data transitions.npz
+
+With --data nothing is collected, but each iteration still counts as --rollout-steps steps in every flag.
+
+Departures from the paper: Adam on minibatches in place of Rprop; early stopping; one output for each action;
+observations are normalised; a time limit bootstraps.
+"""
+
+import copy
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+if TYPE_CHECKING or __package__ != "plainrl.algos":  # a checkout, or a copy with common.py beside it
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    import common
+else:
+    from .. import common
+
+
+@dataclass(kw_only=True)
+class Args(common.RunArgs):
+    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    data: common.Location = None  # an .npz file or a local Minari dataset, in place of collecting
+    total_steps: common.Size = 20_000  # steps collected; with --data, iterations times --rollout-steps
+    rollout_steps: common.Size = 100  # steps collected before each iteration
+    epochs: common.Size = 4  # the most passes over the batch in an iteration
+    batch_size: common.Size = 512  # samples in one gradient step
+    hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    lr: common.NonNegative = 3e-3  # learning rate
+    anneal_lr: bool = True  # lower the rate linearly to 0 over the run
+    gamma: common.Fraction = 0.99  # discount
+    validation_fraction: common.Fraction = 0.1  # share of episodes held out; 0 watches the training loss
+    patience: common.Count = 2  # stop after this many epochs without improvement; 0 never does
+    min_improvement: common.NonNegative = 0.0  # a smaller fall in the validation loss does not count
+    reinitialize: bool = False  # fit each iteration from new weights; raise --epochs, use --no-anneal-lr
+    normalize_obs: bool = True  # standardise observations by the training part's moments
+    epsilon_start: common.Fraction = 1.0  # chance of a random action at first
+    epsilon_end: common.Fraction = 0.02  # and once it has fallen
+    exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
+
+
+def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for width in hidden:
+        layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True)]
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+
+
+class QNetwork(nn.Module):
+    def __init__(self, spaces: common.Spaces, args: Args) -> None:
+        super().__init__()
+        self.spaces, self.num_actions = spaces, spaces.action_size
+        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
+        self.net = mlp(spaces.obs_size, args.hidden, self.num_actions)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The value of each action, [batch, actions]."""
+        output: Tensor = self.net(self.normalizer(self.spaces.expand(obs)))
+        return output
+
+    def best_action(self, obs: Tensor) -> Tensor:
+        return self.forward(obs).argmax(-1)
+
+
+def epsilon_at(progress: float, args: Args) -> float:
+    fallen = progress / args.exploration_fraction if progress < args.exploration_fraction else 1
+    return args.epsilon_start + fallen * (args.epsilon_end - args.epsilon_start)
+
+
+@torch.inference_mode()
+def epsilon_greedy(q_network: QNetwork, obs: Tensor, epsilon: float) -> Tensor:
+    greedy = q_network.best_action(obs)
+    explore = torch.rand(len(obs), device=obs.device) < epsilon
+    return torch.where(explore, torch.randint_like(greedy, q_network.num_actions), greedy)
+
+
+def extend(data: dict[str, Tensor], rollout: common.Transition[Tensor]) -> None:
+    """Add one copy's rollout to the batch, under the names that a Dataset has."""
+    names = "observations", "actions", "rewards", "next_observations", "terminals", "ended"
+    for name, new in zip(names, rollout, strict=False):
+        data[name] = torch.cat([data[name].to(new.device), new[:, 0]]) if name in data else new[:, 0]
+
+
+@torch.no_grad()
+def td_targets(q_network: QNetwork, data: dict[str, Tensor], gamma: float) -> Tensor:
+    """One for each row of the batch."""
+    next_q = torch.cat([q_network(obs).amax(-1) for obs in data["next_observations"].split(4096)])
+    return data["rewards"] + gamma * next_q * ~data["terminals"]
+
+
+@dataclass
+class Patience:
+    """Early stopping: how many epochs have passed since the validation loss last fell by enough."""
+
+    min_improvement: float
+    lowest: float = math.inf
+    to_beat: float = math.inf
+    waited: int = 0
+
+    def note(self, loss: float) -> bool:
+        """Count an epoch, and tell whether it is the best so far."""
+        self.waited += 1
+        if loss < self.to_beat:
+            self.to_beat, self.waited = loss - self.min_improvement, 0
+        best, self.lowest = loss < self.lowest, min(loss, self.lowest)
+        return best
+
+
+def fit(
+    q_network: QNetwork,
+    optimizer: torch.optim.Optimizer,
+    data: dict[str, Tensor],
+    targets: Tensor,
+    split: tuple[Tensor, Tensor],
+    args: Args,
+) -> float:
+    """Leave the network as it was after its best epoch, and return that epoch's validation loss."""
+
+    def squared_errors(rows: Tensor) -> Tensor:
+        q: Tensor = q_network(data["observations"][rows]).gather(-1, data["actions"][rows, None]).squeeze(-1)
+        return (q - targets[rows]).square()
+
+    (training, validation), patience = split, Patience(args.min_improvement)
+    best_weights = q_network.state_dict()
+    for _ in range(args.epochs):
+        for batch in common.minibatches(len(training), args.batch_size):
+            optimizer.zero_grad()
+            squared_errors(training[batch]).mean().backward()
+            optimizer.step()
+        with torch.no_grad():
+            loss = sum(float(squared_errors(rows).sum()) for rows in validation.split(4096)) / len(validation)
+        if patience.note(loss):
+            best_weights = copy.deepcopy(q_network.state_dict())
+        if 0 < args.patience <= patience.waited:
+            break
+    q_network.load_state_dict(best_weights)
+    return patience.lowest
+
+
+def train(args: Args) -> Path:
+    common.require(args.validation_fraction <= 0.5, "--validation-fraction must be at most 0.5")
+    run = common.Run(args, __file__, actions=["Discrete"])
+    envs = common.Envs(run)
+    data: dict[str, Tensor] = {}
+    if args.data:
+        required = ["observations", "actions", "rewards", "next_observations", "terminals"]
+        data = common.Dataset(args.data, run.spaces, required)
+        data.update({name: tensor.to(run.device) for name, tensor in data.items()})
+    q_network = QNetwork(run.spaces, args).to(run.device)
+    optimizer = torch.optim.Adam(q_network.parameters(), lr=args.lr, fused=True)
+    state = {"envs": envs, "data": data, "q_network": q_network, "optimizer": optimizer}
+
+    for progress in run.iterations(state, policy=q_network):
+        if args.anneal_lr:
+            optimizer.param_groups[0]["lr"] = args.lr * (1 - progress)
+        epsilon = epsilon_at(progress, args)
+
+        rows_seen = len(data["ended"]) if run.step else 0
+        if args.data:
+            run.step += args.rollout_steps
+        else:
+            steps = [
+                envs.step(epsilon_greedy(q_network, envs.obs, epsilon)) for _ in range(args.rollout_steps)
+            ]
+            extend(data, common.stack(steps, run.device))
+        training, validation = common.split_by_episode(data["ended"].cpu(), args.validation_fraction)
+        targets = td_targets(q_network, data, args.gamma)
+
+        for rows in filter(len, training[training >= rows_seen].split(4096)):
+            q_network.normalizer.update(run.spaces.expand(data["observations"][rows]))
+        if args.reinitialize:
+            q_network.net.load_state_dict(QNetwork(run.spaces, args).net.state_dict())
+            optimizer.state.clear()
+        validation_loss = fit(q_network, optimizer, data, targets, (training, validation), args)
+        run.log(validation_loss=validation_loss, target=targets, epsilon=epsilon)
+    return run.dir
+
+
+def load_policy(path: str | Path) -> common.Policy:
+    return common.load_policy(path, Args, QNetwork)
+
+
+def main() -> None:
+    with common.clear_errors():
+        train(common.parse(Args, __doc__))
+
+
+if __name__ == "__main__":
+    main()
