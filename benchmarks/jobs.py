@@ -72,9 +72,7 @@ class Job:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         record = {"suite": self.suite_copy, "entry": self.entry, "commit": commit(self.script)}
         record["hardware"] = hardware(self.args["device"])
-        with self.folder.with_suffix(".jsonl").open(
-            "a"
-        ) as file:  # a line for each start: machines may differ
+        with self.folder.with_suffix(".jsonl").open("a") as file:  # a line a start: machines may differ
             print(json.dumps(record), file=file)
         with self.log.open("ab") as log:
             return subprocess.Popen(self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -151,12 +149,15 @@ def parse_flags(script: ModuleType, flags: dict[str, Any]) -> Any:
     """The script's Args, parsed from the words that its command will get."""
     suite.require_known("flag", flags, [field.name for field in dataclasses.fields(script.Args)])
     try:
-        return tyro.cli(script.Args, args=to_words(flags), console_outputs=False)
+        with mock.patch.object(script.Args, "__post_init__"):  # tyro would swallow its message
+            args = tyro.cli(script.Args, args=to_words(flags), console_outputs=False)
     except SystemExit:
         for name, value in flags.items() if len(flags) > 1 else ():  # find the one at fault
             parse_flags(script, {name: value})
         given = ", ".join(f"{name} = {json.dumps(value, default=str)}" for name, value in flags.items())
         raise common.BadInput(f"{given} is not a valid value: see the script's --help") from None
+    args.__post_init__()
+    return args
 
 
 def rehearse(script: ModuleType, args: Any) -> None:

@@ -112,7 +112,7 @@ def read_targets(table: dict[str, Any], envs: list[str]) -> dict[str, float]:
     target = table.get("target", {})
     targets = target if isinstance(target, dict) else dict.fromkeys(envs, target)
     valid = all(map(is_number, targets.values()))
-    common.require(valid, "target must be a number, or a table such as { CartPole-v1 = 475 }")
+    common.require(valid, f"target must look like 475 or {{ CartPole-v1 = 475 }}, not {target!r}")
     return targets
 
 
@@ -153,16 +153,24 @@ def read_entry(name: str, own: dict[str, Any], defaults: dict[str, Any]) -> Entr
     return Entry(name, table["script"], envs, seeds, flags, targets, published)
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise common.BadInput(f"{error.strerror}: give the path of a suite's .toml file") from error
+    except UnicodeError as error:
+        raise common.BadInput("this is not UTF-8 text: save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        message = f"this is not valid TOML: {error}"
+        if place := re.search(r"at line (\d+)", message):  # escaped, to show a pasted no-break space
+            message += "\n  " + ascii(text.split("\n")[int(place[1]) - 1])
+        raise common.BadInput(message) from error
+
+
 def read(path: Path) -> Suite:
     with naming(path):
-        try:
-            document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise common.BadInput(f"{error.strerror}: give the path of a suite's .toml file") from error
-        except UnicodeError as error:
-            raise common.BadInput("this is not UTF-8 text: save it as UTF-8") from error
-        except tomllib.TOMLDecodeError as error:
-            raise common.BadInput(f"this is not valid TOML: {error}") from error
+        document = read_toml(path)
         measured = document.pop("measured", True)
         common.require(isinstance(measured, bool), "measured must be true or false, without quotes")
         defaults = {key: document.pop(key) for key in DEFAULTS if key in document}
