@@ -189,6 +189,8 @@ def sweep(args: Args) -> int:
     contents = suite.read(args.suite)
     local = not (args.slurm or args.dry_run)
     planned = jobs.plan(choose(contents.entries, args.only), args.suite, args.out, local)
+    on_gpu = any(job.args["device"] != "cpu" for job in planned)
+    common.require(on_gpu or not args.gpus, 'no run would use --gpus: add device = "cuda" to the flags')
     if stale := [job for job in planned if job.conflict()]:
         more = f" ({len(stale)} runs differ from the suite)" if len(stale) > 1 else ""
         fix = "Delete what is out of date, or use another --out."

@@ -1,0 +1,298 @@
+"""benchmarks/sweep.py: skipping, resuming, failures, signals and Slurm.
+
+Importing torch takes seconds, so most runs are in this process, or are small programs that stand in for one.
+"""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import support
+
+from benchmarks import jobs, sweep
+
+SUITE = """
+env = "CartPole-v1"
+seeds = [1, 2]
+
+[flags]
+total_steps = 64
+num_envs = 2
+rollout_steps = 8
+epochs = 1
+hidden = [8]
+eval_episodes = 0
+checkpoint_every = 16
+
+[ppo]
+"""
+FOLDER = "out/ppo/CartPole-v1/seed{}"
+
+# Programs for `stand_in`. One that is given SIGTERM saves and exits, as a script does.
+PRELUDE = """
+import os, pathlib, signal, sys, time
+folder = pathlib.Path(sys.argv[1])
+folder.mkdir(exist_ok=True)
+def save(*_):
+    (folder / "last.pt").touch()
+    sys.exit(143)
+signal.signal(signal.SIGTERM, save)
+"""
+FINISH = "(folder / 'result.json').touch()"
+FAIL = "sys.exit('out of luck')"
+WARN = "os.kill(os.getpid(), signal.SIGUSR2); os.kill(os.getppid(), signal.SIGUSR2); time.sleep(30)"
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sweep, "POLL_SECONDS", 0.01)
+    (tmp_path / "suite.toml").write_text(SUITE)
+    return tmp_path
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Runs each job's command in this process, and lists the seeds."""
+    seeds = []
+
+    def start(job):
+        seeds.append(job.args["seed"])
+        status = support.command(job.script.stem, *job.command[2:])
+        return mock.Mock(poll=lambda: status, returncode=status)
+
+    monkeypatch.setattr(jobs.Job, "start", start)
+    return seeds
+
+
+def stand_in(*programs):
+    """Seed n runs the nth of these programs in place of its script."""
+
+    def command(job):
+        return [sys.executable, "-S", "-c", PRELUDE + programs[job.args["seed"] - 1], str(job.folder)]
+
+    return mock.patch.object(jobs.Job, "command", property(command))
+
+
+def run(*flags):
+    argv = ["sweep.py", "suite.toml", "--out", "out", *flags]
+    with mock.patch.object(sys, "argv", argv), pytest.raises(SystemExit) as stop:
+        sweep.main()
+    return stop.value.code
+
+
+def test_a_real_run_leaves_its_folder_log_and_record(here):
+    (here / "suite.toml").write_text(SUITE + "seeds = [7]")
+    assert run() == 0
+    folder = here / FOLDER.format(7)
+    result = json.loads((folder / "result.json").read_text())
+    assert (result["algo"], result["seed"], result["steps"]) == ("ppo", 7, 64)
+    assert "Trained for 64 steps" in folder.with_suffix(".log").read_text()
+    record = json.loads(folder.with_suffix(".jsonl").read_text())
+    assert record["entry"] == "ppo" and record["commit"] and "cores" in record["hardware"]
+    assert (here / "out" / record["suite"]).read_text() == SUITE + "seeds = [7]"
+
+
+def test_the_same_command_skips_what_is_finished_and_resumes_the_rest(here, started, capsys):
+    assert run("--dry-run") == 0
+    first, second = (shlex.split(line)[2:] for line in capsys.readouterr().out.splitlines())
+    assert not (here / "out").exists()
+    assert support.command("ppo", *first) == 0
+    with support.at_step(32, support.crash), pytest.raises(support.Crash):
+        support.command("ppo", *second)
+    capsys.readouterr()
+
+    assert run("--dry-run") == 0
+    assert shlex.split(capsys.readouterr().out)[2:] == second
+    assert run() == 0
+    messages = capsys.readouterr().err
+    assert "1 of 2 runs are finished" in messages and "seed2 at step 32" in messages
+    assert run() == 0
+    assert started == [2]
+
+
+def test_results_from_other_flags_are_refused_and_more_seeds_are_not(here, started, capsys):
+    assert run() == 0
+    before = support.contents(here / "out")
+    (here / "suite.toml").write_text(SUITE + "flags = { epochs = 3 }")
+    assert run() == 2
+    assert "seed1 was run with --epochs 1 (2 runs differ" in capsys.readouterr().err
+    assert support.contents(here / "out") == before
+    (here / "suite.toml").write_text(SUITE + "seeds = [1, 2, 3]")
+    assert run() == 0
+    assert started == [1, 2, 3]
+
+
+@pytest.mark.parametrize("key", ["source_hash", "resumed_source_hash"])
+def test_results_from_other_source_are_refused(here, started, capsys, key):
+    assert run() == 0
+    path = here / FOLDER.format(2) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: "other"}))
+    assert run() == 2
+    assert "seed2 was run with another version of ppo.py or common.py" in capsys.readouterr().err
+
+
+def test_a_typo_in_the_last_entry_stops_the_first(here, started, capsys):
+    (here / "suite.toml").write_text(SUITE + '[late]\nscript = "ppo"\nenv = "Nothing-v0"')
+    assert run() == 2
+    assert "suite.toml: [late]: cannot make Nothing-v0" in capsys.readouterr().err
+    assert not started and not (here / "out").exists()
+
+
+def test_only_chooses_entries_by_pattern(here, capsys):
+    more = '[fast]\nscript = "ppo"\nflags.lr = 1\n[faster]\nscript = "ppo"\nflags.lr = 2'
+    (here / "suite.toml").write_text("measured = false" + SUITE + more)
+    assert run("--dry-run", "--only", "fast*") == 0
+    output = capsys.readouterr()
+    assert [line.split("/")[-3] for line in output.out.splitlines()] == ["fast", "fast", "faster", "faster"]
+    assert "marked as not measured" in output.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--only pppo", "did you mean ppo?"),
+        ("--jobs 0", "--jobs must be at least 1"),
+        ("--partition gpu", "need --slurm"),
+        ("--slurm --time 2", "--time must be at least 3"),
+        ("--slurm --dry-run --gpus 1", 'add device = "cuda"'),
+        ("--out suite.toml/out", "cannot write to suite.toml/out"),
+    ],
+)
+def test_bad_options_are_refused(started, capsys, flags, message):
+    assert run(*flags.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not started
+
+
+def test_a_failed_run_sets_the_status_and_does_not_stop_the_rest(here, capsys):
+    with stand_in(FAIL, FINISH):
+        assert run("--jobs", "1") == 1
+    messages = capsys.readouterr().err
+    assert f"seed 1 failed with status 1; see {FOLDER.format(1)}.log\n  out of luck" in messages
+    assert "seed 2 finished" in messages and "1 of 2 runs failed" in messages
+
+
+@pytest.mark.parametrize(("at_once", "tries", "status"), [("2", 1000, 0), ("1", 30, 1)])
+def test_jobs_sets_how_many_run_at_once(at_once, tries, status):
+    finish_if_the_other_starts = f"""for _ in range({tries}):
+        time.sleep(0.01)
+        if folder.with_name("seed2").exists():
+            {FINISH}
+            break"""
+    with stand_in(finish_if_the_other_starts, FINISH):
+        assert run("--jobs", at_once) == status
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_lets_the_runs_save_and_starts_no_more(here, number):
+    handler = signal.getsignal(number)
+    with stand_in(f"os.kill(os.getppid(), {int(number)}); time.sleep(30)", FINISH):
+        assert run("--jobs", "1") == 128 + number
+    assert (here / FOLDER.format(1) / "last.pt").exists()
+    assert not (here / FOLDER.format(2)).exists()
+    assert signal.getsignal(number) is handler
+
+
+# Slurm ------------------------------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def slurm(here, monkeypatch):
+    """Puts stand-ins for Slurm's commands on the PATH, and returns the function that rewrites one."""
+    pytest.importorskip("submitit")
+    (here / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{here / 'bin'}{os.pathsep}{os.environ['PATH']}")
+
+    def write(name, code):
+        (here / "bin" / name).write_text(f"#!/bin/sh\n{code}\n")
+        (here / "bin" / name).chmod(0o755)
+
+    write("srun", "")
+    write("squeue", "")
+    write("sbatch", 'cp "$1" submitted.sh; echo Submitted batch job 42')
+    return write
+
+
+def test_the_unfinished_runs_become_one_array(here, slurm, capsys):
+    from submitit.core.utils import DelayedSubmission
+
+    (here / "suite.toml").write_text(SUITE + 'seeds = [1, 2, 3, 4]\nflags.device = "cuda"')
+    (here / FOLDER.format(1)).mkdir(parents=True)
+    (here / FOLDER.format(1) / "result.json").touch()
+    assert run(*shlex.split("--slurm --partition big --time 30 --cpus 3 --gpus 1 --jobs 2")) == 0
+    assert "Submitted job 42" in capsys.readouterr().out
+    lines = (here / "submitted.sh").read_text().splitlines()
+    for option in ("array=0-2%2", "partition=big", "time=30", "cpus-per-task=3", "gpus-per-node=1"):
+        assert f"#SBATCH --{option}" in lines
+    tasks = [DelayedSubmission.load(path) for path in sorted(here.glob("out/slurm.logs/42_*_submitted.pkl"))]
+    assert [task.args[0].args["seed"] for task in tasks] == [2, 3, 4]
+    assert tasks[0].function.checkpoint(*tasks[0].args).args == tasks[0].args
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "message"),
+    [
+        ("squeue", "echo 41; echo 41", "wait, or run scancel 41\n"),
+        ("squeue", "echo no controller >&2; exit 1", "Slurm does not answer: no controller"),
+        ("sbatch", "echo invalid partition >&2; exit 1", "invalid partition\nCheck --partition"),
+    ],
+)
+def test_slurms_refusals_are_passed_on(here, slurm, capsys, name, code, message):
+    slurm(name, code)
+    assert run("--slurm") == 2
+    assert message in capsys.readouterr().err
+    assert not (here / "submitted.sh").exists()
+
+
+def test_a_machine_without_slurm_is_told_so(slurm, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    assert run("--slurm") == 2
+    assert "use a login node" in capsys.readouterr().err
+
+
+@pytest.fixture
+def node(here):
+    """A job, and for each SIGUSR2 that reaches submitit's handler, whether the run had saved by then."""
+    job = jobs.Job(
+        "ppo", here / "ppo.py", "", {}, {"env": "E", "seed": 1, "device": "cpu"}, here / "seed1", ""
+    )
+    requeues = []
+    previous = signal.signal(signal.SIGUSR2, lambda *_: requeues.append((job.folder / "last.pt").exists()))
+    yield SimpleNamespace(job=job, requeues=requeues)
+    signal.signal(signal.SIGUSR2, previous)
+
+
+def test_a_finished_run_is_not_requeued(node):
+    with stand_in(FINISH):
+        sweep.SlurmTask()(node.job)
+    assert not node.requeues
+
+
+def test_a_failed_run_fails_its_job_and_is_not_requeued(node):
+    with stand_in(FAIL), pytest.raises(sweep.common.RunFailed, match="out of luck"):
+        sweep.SlurmTask()(node.job)
+    assert not node.requeues
+
+
+def test_the_warning_of_the_time_limit_saves_and_then_requeues(node):
+    with stand_in(WARN), pytest.raises(sweep.common.RunFailed):  # submitit's own handler would have exited
+        sweep.SlurmTask()(node.job)
+    assert node.requeues == [True]
+
+
+def test_a_run_that_exits_on_sigterm_is_requeued_by_the_warning_that_follows(node):
+    preempted = """task = os.getppid()
+if os.fork():
+    save()
+time.sleep(0.3)
+os.kill(task, signal.SIGUSR2)"""
+    with stand_in(preempted), pytest.raises(sweep.common.RunFailed):
+        sweep.SlurmTask()(node.job)
+    assert node.requeues == [True]
