@@ -9,6 +9,7 @@ import csv
 import itertools
 import math
 import re
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -28,9 +29,9 @@ try:
         from .. import common
         from . import plots, scores, suite
 except ModuleNotFoundError as error:
-    if not str(error.name).startswith(("matplotlib", "scipy")):
+    if not str(error.name).startswith("matplotlib"):
         raise
-    common.say('error: a report needs matplotlib and scipy: pip install ".[plot]"')
+    common.say('error: a report needs matplotlib: pip install ".[plot]"')
     sys.exit(2)
 
 Row = dict[str, Any]
@@ -64,9 +65,12 @@ def csv_cell(value: Any) -> Any:
 
 
 def write_csv(path: Path, rows: list[Row]) -> None:
+    if not rows:  # a file with no header trips CSV readers, and an earlier report's file would mislead
+        path.unlink(missing_ok=True)
+        return
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerows([*rows[:1], *(map(csv_cell, row.values()) for row in rows)])
+        writer.writerows([rows[0], *(map(csv_cell, row.values()) for row in rows)])
 
 
 def with_interval(name: str, estimate: tuple[float, float, float]) -> Row:
@@ -94,7 +98,7 @@ def summary_row(variant: scores.Variant, protocol: str) -> Row:
         "target": variant.target,
         "seeds_at_target": None if variant.target is None else int((values >= variant.target).sum()),
         "source": first.source,
-        "command": f"{first.config['algo']}.py {scores.describe(first.flags)}",
+        "command": shlex.join(first.command),
     }
 
 

@@ -4,13 +4,13 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import stats  # type: ignore[import-untyped]
 
 if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
     import common
@@ -20,6 +20,7 @@ else:
     from . import jobs, suite
 
 CURVE_POINTS = 50
+RESAMPLES = 10_000
 TASK_FLAGS = ("env_kwargs", "max_episode_steps")  # scores under different ones cannot be compared
 
 
@@ -57,6 +58,11 @@ class Run:
     def task(self) -> str:
         changed = {name: self.flags[name] for name in TASK_FLAGS if self.flags.get(name)}
         return f"{self.config['args']['env']} {describe(changed)}".strip()
+
+    @property
+    def command(self) -> list[str]:
+        flags = {"env": self.config["args"]["env"]} | self.flags
+        return [f"{self.config['algo']}.py", *jobs.to_words(without_paths(flags))]
 
     def score(self, protocol: str) -> float:
         """NaN where there is none. An unfinished run has none, as it would be compared with finished ones."""
@@ -150,7 +156,8 @@ def thin(values: common.Array, ends: common.Array) -> common.Array:
 
 def iqm(scores: common.Array, axis: int) -> Any:
     """The interquartile mean: the mean without the lowest and the highest quarter, rounded down."""
-    return stats.trim_mean(scores, 0.25, axis=axis)
+    count = scores.shape[axis]
+    return np.sort(scores, axis).take(range(count // 4, count - count // 4), axis).mean(axis)
 
 
 def beats(ours: common.Array, theirs: common.Array, axis: int) -> Any:
@@ -160,13 +167,14 @@ def beats(ours: common.Array, theirs: common.Array, axis: int) -> Any:
 
 
 def estimate(statistic: Callable[..., Any], *samples: common.Array) -> tuple[Any, Any, Any]:
-    """A statistic over seeds (axis 0) and its 95% bootstrap interval, which needs at least two of them."""
+    """A statistic over seeds (axis 0) and its 95% percentile bootstrap interval, which needs two seeds."""
     seeds = min(map(len, samples))
     value = statistic(*samples, axis=0) if seeds else math.nan
     if seeds < 2:
         return value, value * math.nan, value * math.nan
     rng = np.random.default_rng(0)  # the same runs give the same report
-    low, high = stats.bootstrap(samples, statistic, method="percentile", rng=rng).confidence_interval
+    draws = [rng.choice(sample, (RESAMPLES, len(sample))) for sample in samples]
+    low, high = np.percentile(statistic(*draws, axis=1), [2.5, 97.5], axis=0)
     return value, low, high
 
 
@@ -192,10 +200,18 @@ def read_returns(path: Path) -> common.Array:
     return np.array([line.split(",")[:2] for line in whole_lines(path)[1:]], float).reshape(-1, 2)
 
 
+def read_starts(path: Path) -> list[dict[str, str]]:
+    """Beside a run that no sweep started, a file of this name is something else of the user's."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        records = map(json.loads, whole_lines(path))
+        return [{key: record[key] for key in ("suite", "entry", "commit", "hardware")} for record in records]
+    return []
+
+
 def read_run(folder: Path, read_suite: Callable[[Path], suite.Suite]) -> Run:
     config, result = common.read_config(folder), folder / "result.json"
+    starts = read_starts(folder.parent / f"{folder.name}.jsonl")
     try:
-        starts = [json.loads(line) for line in whole_lines(folder.parent / f"{folder.name}.jsonl")]
         logs = read_returns(folder / "episodes.csv"), read_returns(folder / "eval.csv")
         run = Run(config, json.loads(result.read_bytes()) if result.exists() else {}, *logs, starts, None)
     except (OSError, ValueError) as error:

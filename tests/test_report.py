@@ -1,0 +1,276 @@
+"""benchmarks/report.py, scores.py and plots.py, mostly on run folders whose scores are made up."""
+
+import json
+import math
+import shlex
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+import support
+from PIL import Image
+
+pytest.importorskip("matplotlib")
+
+import common
+from benchmarks import plots, report, scores
+
+draw = plots.draw
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(plots, "draw", mock.Mock())  # it takes most of a report's time
+    return tmp_path
+
+
+def write_run(folder, final, algo="ppo", source="a" * 64, episodes=None, evaluations=(), **flags):
+    """A run of 100 steps, unfinished if `final` is None. The logs are (step, return) pairs."""
+    folder.mkdir(parents=True)
+    args = {"env": "Task-v0", "seed": 1, "total_steps": 100, "lr": 0.1, "device": "cpu"} | flags
+    config = {"format": common.FORMAT, "algo": algo, "args": args, "source_hash": source}
+    common.write_json(folder / "config.json", config)
+    logs = {"episodes": [(50, 0), (100, final or 0)] if episodes is None else episodes, "eval": evaluations}
+    for name, header in common.Run.CSV_HEADERS:
+        lines = [header, *(f"{step},{value},0,0" for step, value in logs[name])]
+        (folder / f"{name}.csv").write_text("\n".join(lines) + "\n")
+    if final is not None:
+        result = {"steps": 100, "train_seconds": 2.0, "eval_return_mean": final}
+        common.write_json(folder / "result.json", result)
+    return folder
+
+
+def write_seeds(folder, finals, **settings):
+    return [write_run(folder / f"seed{n}", final, seed=n, **settings) for n, final in enumerate(finals, 1)]
+
+
+def mark_as_swept(folders, entry):
+    for folder in folders:
+        record = {"suite": "s.copy.toml", "entry": entry, "commit": "abc1234", "hardware": "Abacus"}
+        folder.with_suffix(".jsonl").write_text(json.dumps(record) + "\n")
+
+
+def run(*arguments):
+    with mock.patch.object(sys, "argv", ["report.py", *(arguments or ["runs"]), "--out", "report"]):
+        report.main()
+
+
+def column(file, name):
+    return [row[name] for row in support.rows(f"report/{file}.csv")]
+
+
+def markdown():
+    with open("report/report.md", encoding="utf-8") as file:
+        return file.read()
+
+
+# Statistics -------------------------------------------------------------------------------------------------
+
+
+def test_the_interquartile_mean_drops_a_quarter_from_each_end():
+    assert scores.iqm(np.array([1000, 1, 2, 6, -50]), 0) == 3
+    assert scores.iqm(np.array([1, 2, 9]), 0) == 4
+    assert scores.iqm(np.array([[9, 9, 1, 2, 3, 6, 0, 0], [1] * 8]), 1).tolist() == [3, 1]
+
+
+def test_the_probability_of_beating_counts_pairs_and_half_of_each_tie():
+    assert scores.beats(np.array([1, 3]), np.array([0, 1, 5]), 0) == pytest.approx(3.5 / 6)
+
+
+def test_the_interval_is_the_middle_95_percent_of_resampled_means():
+    # The mean of a resample is Binomial(100, 1/2) / 100, whose 2.5% and 97.5% points are 40 and 60.
+    assert scores.estimate(np.mean, np.arange(100) % 2) == pytest.approx((0.5, 0.4, 0.6))
+
+
+def test_both_samples_are_resampled_for_a_probability():
+    assert scores.estimate(scores.beats, np.array([1, 1]), np.array([0, 2])) == (0.5, 0, 1)
+    assert scores.estimate(scores.beats, np.array([0, 2]), np.array([1, 1])) == (0.5, 0, 1)
+
+
+def test_one_seed_has_no_interval():
+    value, low, high = scores.estimate(np.mean, np.array([3.0]))
+    assert value == 3 and math.isnan(low) and math.isnan(high)
+
+
+# Tables -----------------------------------------------------------------------------------------------------
+
+
+def test_scores_intervals_and_probabilities_reach_the_files(here):
+    write_seeds(here / "runs/a", [1, 2, 3, 4, 90])
+    write_seeds(here / "runs/b", [2, 3], algo="dqn")
+    run()
+    assert column("summary", "variant") == ["dqn", "ppo"]
+    assert (column("summary", "mean"), column("summary", "iqm")) == (["2.5", "20"], ["2.5", "3"])
+    assert column("scores", "final") == ["2", "3", "1", "2", "3", "4", "90"]
+    assert [
+        (row["variant"], row["beats"], row["probability"]) for row in support.rows("report/pairs.csv")
+    ] == [("dqn", "ppo", "0.4")]
+    assert "| dqn | 2 | 100 | 2.50 [2.00, 3.00] | 2.50 [2.00, 3.00] |" in markdown()
+    assert "| 1: dqn |  | 0.40 |\n| 2: ppo | 0.60 |  |" in markdown()
+
+    before = support.contents(here / "report")
+    run("runs/b", "runs")
+    assert support.contents(here / "report") == before
+    run("runs/b")
+    assert not (here / "report/pairs.csv").exists()
+
+
+@pytest.mark.parametrize(("protocol", "mean"), [("final", "7"), ("last100", "99.5"), ("best", "9")])
+def test_score_chooses_the_protocol(here, protocol, mean):
+    episodes = [(n // 2 + 1, n) for n in range(150)]
+    write_run(here / "runs/a", 7, episodes=episodes, evaluations=[(50, 9), (100, 8)])
+    run("runs", "--score", protocol)
+    assert column("summary", "mean") == [mean]
+
+
+def test_variants_are_told_apart_by_source_and_by_the_flags_that_differ(here):
+    write_run(here / "runs/a", 1)
+    write_run(here / "runs/a2", 1, seed=2, device="cuda")
+    write_run(here / "runs/b", 1, lr=0.5)
+    write_run(here / "runs/c", 1, algo="dqn")
+    write_run(here / "runs/d", 1, algo="dqn", source="b" * 64)
+    write_run(here / "runs/e", 1, max_episode_steps=5)
+    run()
+    assert [(row["env"], row["variant"], row["seeds"]) for row in support.rows("report/summary.csv")] == [
+        ("Task-v0", "dqn aaaaaaaa", "1"),
+        ("Task-v0", "dqn bbbbbbbb", "1"),
+        ("Task-v0", "ppo --lr 0.1", "2"),
+        ("Task-v0", "ppo --lr 0.5", "1"),
+        ("Task-v0 --max-episode-steps 5", "ppo", "1"),
+    ]
+    assert "(Task-v0.png)" in markdown() and "(Task-v0.2.png)" in markdown()
+
+
+def test_an_unfinished_run_is_shown_and_not_scored(here):
+    unfinished = write_seeds(here / "runs/a", [4, None])[1]
+    with (unfinished / "episodes.csv").open("a") as file:
+        file.write("12")
+    write_run(here / "runs/b", None, algo="dqn", episodes=[])
+    run("runs", "--score", "last100")
+    assert column("summary", "mean") == ["", "2"]
+    assert "| ppo | 1 finished of 2 |" in markdown() and "| dqn | 0 finished of 1 | 100 | n/a |" in markdown()
+
+
+def test_a_repeated_seed_counts_once(here, capsys):
+    write_run(here / "runs/a", None)
+    write_run(here / "runs/b", 5)
+    run()
+    assert column("scores", "final") == ["5"]
+    assert f"Leaving out {here / 'runs/a'}" in capsys.readouterr().err
+
+
+def test_a_sweeps_runs_get_their_entrys_name_target_and_published_scores(here):
+    folder = here / "runs/mine/Task-v0"
+    first = write_run(folder / "seed1", 10, evaluations=[(50, 30), (100, 0)])
+    second = write_run(folder / "seed2", 20, evaluations=[(50, 0), (100, 20)], seed=2)
+    mark_as_swept([first, second], "mine")
+    write_run(here / "runs/other", 1, lr=0.5)
+    (here / "runs/other.jsonl").write_text('{"not": "a record"}\n')
+    (here / "runs/s.copy.toml").write_text("""
+        [mine]
+        env = "Task-v0"
+        seeds = [1, 2]
+        target = 20
+        published = [
+            { mean = 15, protocol = "final", library = "A", source = "s" },
+            { mean = 9, std = 2, protocol = "last100", library = "B", source = "s", steps = 1e3 },
+            { mean = 20, protocol = "best", library = "C", source = "s" },
+        ]""")
+    run()
+    assert column("summary", "variant") == ["mine", "ppo --lr 0.5"]
+    for expected in (
+        "1 of 2 reach 20",
+        "final evaluation | 15.0 [10.0, 20.0] | 15.0 | at or above | 100 / not stated | A |",
+        "episodes | 7.50 [5.00, 10.0] | 9.00 ± 2.00 | **below**, within its spread | 100 / 1,000 | B |",
+        "best evaluation | 15.0 [0.00, 30.0] | 20.0 | **below** |",  # the seeds' own peaks average 25
+        "| 2 | abc1234 | Abacus |",
+        "| 1 | not recorded | not recorded |",
+    ):
+        assert expected in markdown()
+
+
+def test_a_report_holds_no_absolute_paths(here):
+    write_run(here / "runs/a", 1, data="/home/me/one/data.npz")
+    write_run(here / "runs/b", 1, data="/home/me/two/data.npz")
+    run()
+    assert column("summary", "variant") == ["ppo --data data.npz (1)", "ppo --data data.npz (2)"]
+    assert not any(b"/home" in content for content in support.contents(here / "report").values())
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("config.json", "missing or damaged"), ("result.json", "damaged file"), ("eval.csv", "damaged file")],
+)
+def test_a_damaged_run_is_refused_by_name(here, capsys, file, message):
+    (write_run(here / "runs/a", 1) / file).write_text("some\nthing\n")
+    with pytest.raises(SystemExit, match="2"):
+        run()
+    error = capsys.readouterr().err
+    assert str(here / "runs/a") in error and message in error
+    assert not (here / "report").exists()
+
+
+def test_a_folder_without_runs_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run()
+    assert "there is no run in runs" in capsys.readouterr().err
+
+
+# Curves and pictures ----------------------------------------------------------------------------------------
+
+
+def test_a_curve_averages_each_seeds_episodes_and_then_the_seeds(here):
+    write_run(here / "runs/a", 0, episodes=[(10, 5), (20, 1), (99, 2), (100, 4)])
+    write_run(here / "runs/b", 0, episodes=[(20, 7), (60, 9)], seed=2)
+    run()
+    assert column("curves", "step") == ["20", "60", "100"]
+    assert column("curves", "mean") == ["5", "5", "6"]
+    assert (column("curves", "mean_low"), column("curves", "mean_high")) == (["3", "1", "3"], ["7", "9", "9"])
+
+
+def test_a_run_without_training_episodes_is_drawn_from_its_evaluations(here):
+    write_run(here / "runs/a", 0, episodes=[], evaluations=[(50, 1), (100, 2)])
+    run()
+    assert (column("curves", "kind"), column("curves", "mean")) == (["evaluation"] * 2, ["1", "2"])
+
+
+def test_names_stay_text(here, monkeypatch):
+    monkeypatch.setattr(plots, "draw", draw)
+    write_run(here / "runs/a", 1, algo="=1+1", env="../<b>|$\\bad{$")
+    write_run(here / "runs/b", 1, algo="_[a](b)\n# $\\bad{$", env="../<b>|$\\bad{$")
+    run()
+    assert column("summary", "variant")[0] == "'=1+1"
+    assert r"## ../\<b\>\|\$\\bad{\$" in markdown()
+    assert r"| \_\[a\](b) \# \$\\bad{\$ | 1 |" in markdown()
+    assert len(list(here.rglob("*.png"))) == len(list(here.glob("report/*.png"))) == 1
+
+
+def test_many_variants_are_spread_over_panels(here):
+    for number in range(5):
+        write_seeds(here / f"runs/{number}", [1, 2], algo=f"_{number}")
+    with mock.patch.object(plots.Figure, "savefig", autospec=True) as save:
+        draw("Task-v0", scores.group(scores.find_runs([here]))["Task-v0"], here / "a.png")
+    panels = save.call_args.args[0].axes
+    assert [[text.get_text() for text in axes.get_legend().texts] for axes in panels] == [
+        ["_0", "_1"],
+        ["_2", "_3", "_4"],
+    ]
+    assert [len(axes.collections) for axes in panels] == [2, 3]  # the bands
+
+
+def test_real_runs_are_reported_with_a_command_that_repeats_them(here, monkeypatch):
+    monkeypatch.setattr(plots, "draw", draw)
+    flags = {"env": "CartPole-v1", "eval_episodes": 1, "optimizer_kwargs": {"eps": 0.1}}
+    folders = [support.train("ppo", here / f"runs/{seed}", seed=seed, **flags) for seed in (1, 2)]
+    run()
+    finals = [json.loads((folder / "result.json").read_text())["eval_return_mean"] for folder in folders]
+    assert float(*column("summary", "mean")) == np.mean(finals)
+    with Image.open(here / "report/CartPole-v1.png") as picture:
+        assert (0x00, 0x72, 0xB2) in {colour for _, colour in picture.convert("RGB").getcolors(2**24)}
+
+    script, *words = shlex.split(*column("summary", "command"))
+    assert script == "ppo.py"
+    assert support.command("ppo", *words, "--run-dir", "again", "--eval-episodes", "0") == 0
+    assert support.outcome(here / "again") == support.outcome(folders[0])
