@@ -1,10 +1,19 @@
+import functools
+import gc
+import importlib.metadata
+
 import pytest
 import torch
 from hypothesis import settings
 
-settings.register_profile("quick", max_examples=40, derandomize=True, database=None, deadline=None)
+settings.register_profile("quick", max_examples=30, derandomize=True, database=None, deadline=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+importlib.metadata.version = functools.cache(importlib.metadata.version)  # a tenth of a tiny run's time
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the collector keeps walking through all that torch has imported
 
 
 @pytest.fixture

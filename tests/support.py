@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import importlib
 import json
+import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +14,7 @@ from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -94,7 +97,7 @@ def rows(path):
 
 def resume(name, folder, **changes):
     module = script(name)
-    env = json.loads((folder / "config.json").read_text())["args"]["env"]
+    env = read_json(folder / "config.json")["args"]["env"]
     return module.train(module.Args(**{"resume": folder, "env": env} | changes))
 
 
@@ -175,9 +178,48 @@ def outcome(folder):
 
 def curves(folder):
     """Each tag's (step, value) points, as TensorBoard would show them."""
-    events = EventAccumulator(str(folder)).Reload()
+    with tempfile.TemporaryDirectory() as ordered:  # names made within one second can sort either way
+        for number, path in enumerate(sorted(folder.glob("*tfevents*"), key=os.path.getmtime)):
+            shutil.copy(path, f"{ordered}/tfevents.{number:03}")
+        events = EventAccumulator(ordered).Reload()
     return {tag: [(p.step, p.value) for p in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def steps_on_curves(folder):
+    return {tag: [step for step, _ in curve] for tag, curve in curves(folder).items()}
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def walk(name, folder, **flags):
+    return train(name, folder, **tiny_env(name) | flags)
+
+
+def crash_at(step, name, folder, **flags):
+    with at_step(step, crash), pytest.raises(Crash):
+        walk(name, folder, **flags)
+
+
+def typed_walk(name, folder, **flags):
+    return words(tiny_flags(name, run_dir=folder, **tiny_env(name) | flags))
+
+
+def refusal(capsys, name, *arguments):
+    """The message of a command that must be refused."""
+    capsys.readouterr()
+    assert command(name, *arguments) == 2
+    message = capsys.readouterr().err
+    assert message.startswith("error: ") and len(message.splitlines()) <= 2, message
+    return message
+
+
+def sampled(names, quick=("dqn", "ppo", "sac")):
+    """Parametrises a test of what common.py does for all scripts alike. The others run with -m slow."""
+    marked = [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in names]
+    return pytest.mark.parametrize("name", marked)
