@@ -19,6 +19,11 @@ PEER_NAMES = {  # of our flags, where Stable-Baselines3 and SBX have another
     "epsilon_start": "exploration_initial_eps",
     "epsilon_end": "exploration_final_eps",
     "target_noise_std": "target_policy_noise",
+    "max_kl": "target_kl",
+    "cg_steps": "cg_max_steps",
+    "damping": "cg_damping",
+    "backtracks": "line_search_max_iter",
+    "backtrack_ratio": "line_search_shrinking_factor",
 }
 
 
@@ -54,7 +59,8 @@ def layers(widths: Any, **more: Any) -> Settings:
 
 
 # The peers have the same activations as our scripts: tanh on-policy, and ReLU with replay.
-PPO = {"lr": 3e-4, "clip": 0.2, "value_coef": 0.5, "max_grad_norm": 0.5, "normalize_advantage": True}
+LOSS = {"value_coef": 0.5, "entropy_coef": 0, "max_grad_norm": 0.5}
+PPO = LOSS | {"lr": 3e-4, "clip": 0.2, "normalize_advantage": True}
 UNNORMALIZED = {"hidden": [64, 64], "normalize_obs": False, "normalize_reward": False}
 OUR_PPO = UNNORMALIZED | {"optimizer": "adam", "anneal_lr": False, "value_clip": 0, "target_kl": 0}
 REPLAY = {"num_envs": 1, "buffer_size": 100_000, "learning_starts": 300, "gradient_steps": 1, "n_step": 1}
@@ -69,8 +75,7 @@ THROUGHPUT = {
         warm_up=1024,
         steps=15_360,
         period=512,
-        shared=PPO
-        | {"num_envs": 4, "rollout_steps": 128, "batch_size": 128, "epochs": 4, "entropy_coef": 0.01},
+        shared=PPO | {"num_envs": 4, "rollout_steps": 128, "batch_size": 128, "epochs": 4},
         ours=OUR_PPO,
         theirs=layers([64, 64]),
     ),
@@ -81,8 +86,7 @@ THROUGHPUT = {
         warm_up=2048,
         steps=4096,
         period=2048,
-        shared=PPO
-        | {"num_envs": 1, "rollout_steps": 2048, "batch_size": 64, "epochs": 10, "entropy_coef": 0},
+        shared=PPO | {"num_envs": 1, "rollout_steps": 2048, "batch_size": 64, "epochs": 10},
         ours=OUR_PPO,
         theirs=layers([64, 64]),
     ),
@@ -134,6 +138,43 @@ THROUGHPUT = {
         # Renormalisation from the first batch, since a long run spends most of its time with it on.
         ours=OUR_ACTOR_CRITIC | {"critic_hidden": [256, 256], "learn_alpha": True, "renorm_after": 0},
         theirs=layers([256, 256], renorm_warmup_steps=0) | {"ent_coef": "auto"},
+    ),
+    "a2c-cartpole": Throughput(
+        script="a2c",
+        env="CartPole-v1",
+        peers={"sb3": "stable_baselines3.A2C"},
+        warm_up=800,
+        steps=20_000,
+        period=40,
+        shared=LOSS | {"num_envs": 8, "rollout_steps": 5, "lr": 7e-4, "normalize_advantage": False},
+        ours=UNNORMALIZED | {"optimizer": "rmsprop", "anneal_lr": False},
+        theirs=layers([64, 64]) | {"use_rms_prop": True},
+    ),
+    "trpo-halfcheetah": Throughput(
+        script="trpo",
+        env="HalfCheetah-v5",
+        peers={"sb3": "sb3_contrib.TRPO"},
+        warm_up=1024,
+        steps=5120,
+        period=1024,
+        shared={"num_envs": 1, "rollout_steps": 1024, "batch_size": 128, "lr": 1e-3}
+        | {"max_kl": 0.01, "cg_steps": 15, "damping": 0.1, "backtracks": 10, "backtrack_ratio": 0.8}
+        | {"normalize_advantage": True},
+        ours=UNNORMALIZED | {"epochs": 10},
+        theirs=layers([64, 64]) | {"n_critic_updates": 10, "sub_sampling_factor": 1},
+    ),
+    "ppo-lstm-cartpole": Throughput(
+        script="ppo_lstm",
+        env="CartPole-v1",
+        peers={"sb3": "sb3_contrib.RecurrentPPO"},
+        warm_up=512,
+        steps=4096,
+        period=256,
+        shared=PPO | {"num_envs": 8, "rollout_steps": 32, "batch_size": 256, "epochs": 10},
+        # One LSTM for actor and critic, unrolled over the whole rollout. Our heads also see the observation.
+        ours=OUR_PPO | {"memory_size": 64, "chunk_steps": 32},
+        theirs=layers([64, 64], lstm_hidden_size=64, shared_lstm=True, enable_critic_lstm=False)
+        | {"policy": "MlpLstmPolicy"},
     ),
 }
 
