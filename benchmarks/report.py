@@ -154,13 +154,19 @@ def table(rows: list[Row]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def budget(variant: scores.Variant) -> str:
+    total = variant.first.flags["total_steps"]
+    stopped_early = any(run.steps < total for run in variant.finished)
+    return f"up to {total:,}" if stopped_early else f"{total:,}"
+
+
 def score_row(variant: scores.Variant, protocol: str) -> Row:
     values, target = variant.scores(protocol), variant.target
     finished, started = len(variant.finished), len(variant.runs)
     return {
         "Variant": text(variant.label),
         "Seeds": f"{started}" if finished == started else f"{finished} finished of {started}",
-        "Steps": f"{variant.first.flags['total_steps']:,}",
+        "Steps": budget(variant),
         "Mean": interval(*scores.estimate(np.mean, values)),
         "IQM": interval(*scores.estimate(scores.iqm, values)),
         "Last 100": average(variant.scores("last100")),
@@ -190,7 +196,7 @@ def published_row(variant: scores.Variant, published: suite.Published) -> Row:
         "Ours": interval(*ours),
         "Published": number(published.mean) + spread,
         "We are": verdict(ours[0], published),
-        "Steps, ours / theirs": f"{variant.first.flags['total_steps']:,} / {steps}",
+        "Steps, ours / theirs": f"{budget(variant)} / {steps}",
         "Library": text(published.library),
         "Source": text(published.source),
         "Note": text(published.note),

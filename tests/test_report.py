@@ -153,6 +153,12 @@ def test_an_unfinished_run_is_shown_and_not_scored(here):
     assert "| ppo | 1 finished of 2 |" in markdown() and "| dqn | 0 finished of 1 | 100 | n/a |" in markdown()
 
 
+def test_a_run_that_stopped_early_is_not_credited_with_its_whole_budget(here):
+    write_run(here / "runs/a", 1, total_steps=5000)
+    run()
+    assert "| ppo | 1 | up to 5,000 |" in markdown()
+
+
 def test_a_repeated_seed_counts_once(here, capsys):
     write_run(here / "runs/a", None)
     write_run(here / "runs/b", 5)
