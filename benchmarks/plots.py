@@ -3,7 +3,7 @@
 import math
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from benchmarks.scores import Variant
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")  # of Okabe and Ito, distinct to the colour-blind
-STYLE = {
+STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name with two $ in it is not a formula
     "text.usetex": False,
     "font.size": 9,

@@ -117,7 +117,7 @@ class Variant:
 
     def scores(self, protocol: str) -> common.Array:
         scores = np.array([run.score(protocol) for run in self.runs])
-        return scores[~np.isnan(scores)]
+        return np.extract(~np.isnan(scores), scores)
 
     def comparable(self, protocol: str) -> common.Array:
         """Each seed's score, to set beside a published one. A published best is the peak of the mean over

@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import ROOT
 
@@ -193,3 +194,14 @@ def test_a_copy_is_found_from_the_suite_and_judged_by_its_own_common(path):
     copy.write_text("import common\n")
     with pytest.raises(common.BadInput, match="define Args and train"):
         plan(path, text)
+
+
+def test_a_path_in_flags_starts_at_the_working_directory(path, monkeypatch):
+    text = TOP + '[bc]\nflags = { data = "data.npz" }'
+    work = path.parent / "work"
+    work.mkdir()
+    monkeypatch.chdir(work)
+    with pytest.raises(common.BadInput, match=r"\[bc\]: .*data\.npz"):
+        plan(path, text)
+    np.savez("data.npz", observations=np.zeros((40, 4)), actions=np.zeros(40, int))
+    assert plan(path, text)[0].args["data"] == "data.npz"

@@ -9,6 +9,8 @@ import shlex
 import shutil
 import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -288,11 +290,16 @@ def test_the_warning_of_the_time_limit_saves_and_then_requeues(node):
 
 
 def test_a_run_that_exits_on_sigterm_is_requeued_by_the_warning_that_follows(node):
-    preempted = """task = os.getppid()
-if os.fork():
-    save()
-time.sleep(0.3)
-os.kill(task, signal.SIGUSR2)"""
-    with stand_in(preempted), pytest.raises(sweep.common.RunFailed):
-        sweep.SlurmTask()(node.job)
-    assert node.requeues == [True]
+    def warn_after_the_save():
+        for _ in range(1000):
+            time.sleep(0.01)
+            if (node.job.folder / "last.pt").exists():
+                break
+        time.sleep(0.3)
+        os.kill(os.getpid(), signal.SIGUSR2)
+
+    with ThreadPoolExecutor() as pool, stand_in("save()"):
+        pool.submit(warn_after_the_save)
+        with pytest.raises(sweep.common.RunFailed):
+            sweep.SlurmTask()(node.job)
+        assert node.requeues == [True]
