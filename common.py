@@ -15,13 +15,13 @@ import itertools
 import json
 import math
 import os
-import pickle
 import random
 import shlex
 import signal
 import sys
 import threading
 import time
+import weakref
 import zipfile
 import zlib
 from collections import deque
@@ -36,8 +36,9 @@ import numpy as np
 import torch
 import tyro
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from tensorboard.compat.proto import event_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -51,7 +52,7 @@ LARGE_IMAGE = 36  # the shortest side that Nature DQN's convolutions accept
 SEED_STREAMS = ("train", "select", "report", "evaluate")  # each purpose has its own episodes
 
 
-class BadInput(ValueError):
+class BadInput(Exception):
     """Something the user can put right. A command prints the message and exits with status 2."""
 
 
@@ -89,14 +90,14 @@ def make_env(args: "RunArgs", **overrides: Any) -> Env:
         if callable(build):
             env = build(**kwargs)
             require(isinstance(env, gym.Env), f"{args.env} did not return a gymnasium.Env")
-        elif "ale_py" in str(getattr(gym.registry.get(name), "entry_point", "")):
+        elif name.startswith("ALE/") or "NoFrameskip" in name or "ale_py" in str(gym.registry.get(name)):
             env = gym.make(name, **{"frameskip": 1} | kwargs, disable_env_checker=True)
             env = gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
             limit = limit or 27_000  # the customary half hour of play
         else:
             return gym.make(name, **{"max_episode_steps": limit, "disable_env_checker": True} | kwargs)
-    except (gym.error.Error, ImportError, TypeError) as error:
-        if raised_by_users_code(error):
+    except Exception as error:
+        if isinstance(error, BadInput) or raised_by_users_code(error):
             raise
         cause = " ".join(str(error).split(" was raised from")[0].split())
         fix = "Check --env and --env-kwargs"
@@ -545,8 +546,8 @@ class Priorities:
 class Dataset(dict[str, Tensor]):
     """Recorded transitions under D4RL's names, from an .npz file or a local Minari dataset.
 
-    Actions are as a network gives them, and observations are ready for `Spaces.expand`. In place of `timeouts`
-    it has `ended`, which marks each episode's last row as far as the file tells.
+    Actions are as a network gives them, and observations are ready for `Spaces.expand`. In place of
+    `timeouts` it has `ended`, which marks each episode's last row as far as the file tells.
     """
 
     def __init__(
@@ -584,7 +585,7 @@ class Dataset(dict[str, Tensor]):
         where = f"{self.source}: {name!r}"
         try:
             array = np.asarray(arrays[name])
-        except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except Exception as error:  # damage can raise almost anything
             raise BadInput(f"{where} holds pickled objects, or is damaged: save plain numbers") from error
         require(array.dtype.kind in "biuf", f"{where} holds {array.dtype} values: save plain numbers")
         require(array.ndim and len(array), f"{where} has no rows")
@@ -815,6 +816,8 @@ class RunArgs:
                 require(valid, f"{flag(field.name)} must be {rule.expected}, not {value!r}")
                 setattr(self, field.name, converted)
         require(self.seed < 2**32, "--seed must be below 2^32")
+        require(isinstance(self.env, str), f"--env must be an id or module:name, not {self.env!r}")
+        self.device = str(self.device)
 
 
 def require_typed_env(saved: str, typed: str | None) -> None:
@@ -857,8 +860,8 @@ def make_optimizer(
     require("lr" not in kwargs, "give the learning rate as --lr, not in --optimizer-kwargs")
     defaults["fused" if name == "adam" else "foreach"] = True  # one call for all parameters, not one each
     defaults = {key: value for key, value in defaults.items() if key in inspect.signature(kind).parameters}
-    kwargs = {key: tuple(map(float, v)) if isinstance(v, list) else v for key, v in kwargs.items()}
     try:
+        kwargs = {key: tuple(map(float, v)) if isinstance(v, list) else v for key, v in kwargs.items()}
         optimizer: torch.optim.Optimizer = kind(parameters, **defaults | kwargs)
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         raise BadInput(f"--optimizer-kwargs do not suit {name}: {error}") from error
@@ -904,25 +907,34 @@ def pack(value: Any) -> Any:
     return value
 
 
-def restore(target: Any, saved: Any) -> None:
+def restore(target: Any, saved: Any) -> Any:
     """Undo `pack` in place. Only buffers read straight from the file, which is mapped and not loaded."""
     if hasattr(target, "load_state_dict"):
         target.load_state_dict(saved if isinstance(target, Replay) else copy.deepcopy(saved))
-    elif isinstance(target, Tensor):
+    elif isinstance(target, Tensor) and target.shape == saved.shape:
         target.detach().copy_(saved)
-    elif isinstance(target, np.ndarray):
+    elif isinstance(target, np.ndarray) and target.shape == saved.shape:
         target[...] = saved.numpy()
-    elif isinstance(target, list):
-        target[:] = copy.deepcopy(saved)
+    elif isinstance(target, dict):
+        items = {key: restore(target.get(key), item) for key, item in saved.items()}
+        target.clear()
+        dict.update(target, items)
+    elif isinstance(target, list | tuple):
+        parts = list(map(restore, itertools.chain(target, itertools.repeat(None)), saved))
+        if isinstance(target, tuple):
+            return tuple(parts)
+        target[:] = parts
     else:
-        target.update(copy.deepcopy(saved))
+        return saved.numpy().copy() if isinstance(target, np.ndarray) else copy.deepcopy(saved)
+    return target
 
 
 def require_format(content: Any, path: Path, keys: set[str]) -> dict[str, Any]:
     version = content.get("format") if isinstance(content, dict) else None
     require(isinstance(version, int), f"{path} was not written by plainrl")
     require(content["format"] <= FORMAT, f"{path} is in format {version}: upgrade plainrl to open it")
-    require(keys <= content.keys(), f"{path} is damaged, or was not written by plainrl")
+    whole = keys <= content.keys() and isinstance(content["args"], dict) and "env" in content["args"]
+    require(whole, f"{path} is damaged, or was not written by plainrl")
     return dict(content)
 
 
@@ -943,7 +955,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
             if archive.testzip():  # torch itself does not look at the checksums
                 raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, OSError, ValueError, EOFError) as error:
+    except Exception as error:  # damage can raise almost anything
         raise BadInput(f"{path} is damaged, or was not written by plainrl: use another checkpoint") from error
     return require_format(checkpoint, path, {"algo", "args", "step", "spaces", "policy"})
 
@@ -1023,6 +1035,22 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type].clone(), device)
 
 
+class Curves:
+    """A TensorBoard event file. SummaryWriter writes from a thread, which a full disk only crashes."""
+
+    def __init__(self, file: IO[bytes], first_step: int) -> None:
+        self.records, self.flush = RecordWriter(file), file.flush
+        self.write(file_version="brain.Event:2")
+        self.write(step=first_step, session_log={"status": "START"})  # hides older points from this step on
+
+    def write(self, **event: Any) -> None:
+        self.records.write(event_pb2.Event(wall_time=time.time(), **event).SerializeToString())
+
+    def add(self, step: int, points: dict[str, Any]) -> None:
+        values = [{"tag": tag, "simple_value": float(value)} for tag, value in points.items()]
+        self.write(step=step, summary={"value": values})
+
+
 class Run:
     """One training run: its seeds, environment, step count and folder.
 
@@ -1047,18 +1075,20 @@ class Run:
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(args.seed)
 
-        self.cleanup = ExitStack()
-        self.env = self.cleanup.enter_context(make_env(args))
-        self.eval_env: Env | None = None
-        described = describe_space(self.env.observation_space), describe_space(self.env.action_space)
-        self.spaces = Spaces(*described, getattr(args, "action_bins", 0), pixels)
-        kind, name = self.spaces.action_kind, self.script.name
-        fix = "add --action-bins 5, or " if kind == "Box" and hasattr(args, "action_bins") else ""
-        fix += "use ppo.py" + {"Discrete": " or dqn.py", "Box": " or sac.py"}.get(kind, "")
-        require(kind in actions, f"{name} does not handle the {kind} actions of {args.env}: {fix}")
-        fix = "use ppo.py, dqn.py, rainbow.py or pqn.py"
-        require(pixels or not self.spaces.large_image, f"{name} does not handle large images: {fix}")
+        with ExitStack() as unless_accepted:
+            self.env = unless_accepted.enter_context(make_env(args))
+            described = describe_space(self.env.observation_space), describe_space(self.env.action_space)
+            self.spaces = Spaces(*described, getattr(args, "action_bins", 0), pixels)
+            kind, name = self.spaces.action_kind, self.script.name
+            fix = "add --action-bins 5, or " if kind == "Box" and hasattr(args, "action_bins") else ""
+            fix += "use ppo.py" + {"Discrete": " or dqn.py", "Box": " or sac.py"}.get(kind, "")
+            require(kind in actions, f"{name} does not handle the {kind} actions of {args.env}: {fix}")
+            fix = "use ppo.py, dqn.py, rainbow.py or pqn.py"
+            require(pixels or not self.spaces.large_image, f"{name} does not handle large images: {fix}")
+            self.cleanup = unless_accepted.pop_all()
+        weakref.finalize(self, self.cleanup.close)  # in case the script refuses something before it iterates
 
+        self.eval_env: Env | None = None
         self.step = self.previous_step = 0
         self.stop_early = False  # a script may set this to make the current iteration its last
         self.train_seconds, self.iteration_start, self.best_return, self.signal = 0.0, 0.0, -math.inf, 0
@@ -1130,8 +1160,7 @@ class Run:
             for tag, value in numbers.items():
                 if isinstance(value, int | float | np.integer | np.floating | np.bool_):
                     points.setdefault(tag, []).append(float(value))
-        for tag, values in points.items():
-            self.writer.add_scalar(tag, sum(values) / len(values), self.step)
+        self.curves.add(self.step, {tag: sum(values) / len(values) for tag, values in points.items()})
 
     def end_iteration(self, bar: "tqdm[Any]") -> None:
         args, last = self.args, self.finished
@@ -1152,14 +1181,15 @@ class Run:
         score = f"return {np.mean(self.recent_returns):.1f}" if self.recent_returns else "no episode yet"
         if not self.recent_returns and "validation_loss" in self.metrics:
             score = f"validation loss {self.metrics['validation_loss']:.3g}"
+        points: dict[str, Tensor | float] = {"charts/SPS": (speed := self.step / self.train_seconds)}
         for name, value in self.metrics.items():
             if isinstance(value, Tensor) and value.ndim:
-                self.writer.add_scalar(f"losses/{name}_std", value.float().std(correction=0), self.step)
+                points[f"losses/{name}_std"] = value.float().std(correction=0)
                 name, value = f"{name}_mean", value.float().mean()
-            self.writer.add_scalar(f"losses/{name}", value, self.step)
+            points[f"losses/{name}"] = value
         self.metrics.clear()
-        self.writer.add_scalar("charts/SPS", speed := self.step / self.train_seconds, self.step)
-        self.csv["episodes"].flush()
+        self.curves.add(self.step, points)
+        self.flush_logs()
         total, shown = self.args.total_steps, bar.n or 0
         if bar.disable and 5 * self.step // total > 5 * shown // total:  # a pipe gets five lines
             print(f"step {self.step:,} of {total:,}, {score}, {speed:,.0f} steps/s", flush=True)
@@ -1184,9 +1214,8 @@ class Run:
         if self.args.eval_episodes:
             mean, std = self.evaluate("select")
             self.csv["eval"].write(f"{self.step},{mean},{std},{self.train_seconds:.3f}\n")
-            self.csv["eval"].flush()
-            self.writer.add_scalar("eval/return_mean", mean, self.step)
-            self.writer.add_scalar("eval/return_std", std, self.step)
+            self.curves.add(self.step, {"eval/return_mean": mean, "eval/return_std": std})
+            self.flush_logs()
         if mean >= self.best_return:
             self.best_return = mean
             self.save("best.pt", eval_return=mean)
@@ -1203,9 +1232,22 @@ class Run:
         checkpoint |= {"step": self.step, "spaces": self.spaces.description, "policy": pack(self.policy)}
         write_atomically(self.dir / name, lambda file: torch.save(checkpoint | pack(extra), file))
 
+    def flush_logs(self) -> None:
+        for file in self.csv.values():
+            file.flush()
+        self.curves.flush()
+
+    def open_log(self, name: str, mode: str) -> IO[Any]:
+        def close() -> None:
+            with suppress(OSError):  # a full disk has been reported already, by a write
+                file.close()
+
+        file = (self.dir / name).open(mode)
+        self.cleanup.callback(close)
+        return file
+
     def save_last(self) -> None:
-        for log in (self.writer, *self.csv.values()):
-            log.flush()
+        self.flush_logs()
         sizes = {name: file.tell() for name, file in self.csv.items()}
         progress = {"train_seconds": self.train_seconds, "stop_early": self.stop_early, "csv_sizes": sizes}
         self.save("last.pt", state=self.state, random=random_state(self.device), **progress)
@@ -1226,12 +1268,12 @@ class Run:
 
         self.csv: dict[str, IO[str]] = {}
         for name, header in self.CSV_HEADERS:  # rows written after the checkpoint will be written again
-            file = self.csv[name] = self.cleanup.enter_context((self.dir / f"{name}.csv").open("a"))
+            file = self.csv[name] = self.open_log(f"{name}.csv", "a")
             file.truncate(min(file.tell(), saved["csv_sizes"][name]) if saved else 0)
             if file.seek(0, os.SEEK_END) == 0:
                 file.write(header + "\n")
-        self.writer: Any = SummaryWriter(self.dir, purge_step=self.step + 1, max_queue=1000, flush_secs=10)
-        self.cleanup.enter_context(self.writer)
+        starts = len([*self.dir.glob("events.out.tfevents.*")])  # TensorBoard reads them in order of name
+        self.curves = Curves(self.open_log(f"events.out.tfevents.{starts:06}", "ab"), self.step + 1)
         if not saved:
             (self.dir / "source").mkdir(exist_ok=True)
             for source in (self.script, Path(__file__)):
@@ -1279,9 +1321,10 @@ class Run:
         require(saved["spaces"] == self.spaces.description, f"the spaces of {self.args.env} have changed")
         for name, item in self.state.items():
             try:
-                restore(item, saved["state"][name])
+                if restore(item, saved["state"][name]) is not item:
+                    raise ValueError("its shape has changed")
             except (KeyError, ValueError, RuntimeError) as error:
-                if isinstance(item, Envs | Dataset):  # the environment's own exception, or a clearer one
+                if isinstance(item, Envs):  # the environment's own exception
                     raise
                 raise BadInput(f"{name!r} does not fit: use the script in {self.dir}/source") from error
         set_random_state(saved["random"], self.device)

@@ -125,8 +125,8 @@ class Actor(nn.Module):
         if self.log_std is None:
             parts = [part.log_softmax(-1) for part in output.split_with_sizes(self.choices, -1)]
             log_prob = torch.cat([part.gather(-1, action[:, i, None]) for i, part in enumerate(parts)], -1)
-            log_prfeatures = torch.cat(parts, -1)
-            return log_prob.sum(-1), -(log_prfeatures.exp() * log_prfeatures).sum(-1).mean()
+            log_probs = torch.cat(parts, -1)
+            return log_prob.sum(-1), -(log_probs.exp() * log_probs).sum(-1).mean()
         log_scale = self.log_std + 0.5 * math.log(2 * math.pi)
         log_prob = -0.5 * ((action - output) / self.log_std.exp()).square() - log_scale
         return log_prob.sum(-1), (log_scale + 0.5).sum()

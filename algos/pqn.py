@@ -4,7 +4,8 @@ Many copies of the environment give a batch varied enough to stand in for replay
 keeps bootstrapping stable without a frozen copy of the network. Each short rollout is turned into Q(lambda)
 returns, which the network fits for a few epochs:
 
-    G_t = r_t + gamma [ (1 - lambda) max_a Q(s_t+1, a) + lambda G_t+1 ],   minimise  mean[ (G_t - Q(s_t, a_t))^2 ]
+    G_t = r_t + gamma [ (1 - lambda) max_a Q(s_t+1, a) + lambda G_t+1 ]
+    minimise  mean[ (G_t - Q(s_t, a_t))^2 ]
 
 Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning", https://arxiv.org/abs/2407.04811
 

@@ -63,7 +63,7 @@ def naming(place: object) -> Iterator[None]:
     """Say where bad input was found. A user's copy of common.py has a BadInput class of its own."""
     try:
         yield
-    except ValueError as error:
+    except Exception as error:
         if type(error).__name__ != "BadInput":
             raise
         raise common.BadInput(f"{place}: {error}") from error
