@@ -1,0 +1,83 @@
+"""Every critic learns the value of a tiny environment, and every policy its best actions."""
+
+import numpy as np
+import pytest
+import torch
+from mathematics import spy
+from support import SCRIPTS, script, tiny_flags, train
+
+import common
+
+ONLINE = [name for name in SCRIPTS if name != "bc"]
+CONTINUOUS = ["ddpg", "td3", "sac", "crossq"]
+EITHER = ["reinforce", "actor_critic", "a2c", "trpo", "ppo", "ppo_lstm"]
+
+# Each script takes those that it has.
+QUICK = {
+    "total_steps": 800,
+    "lr": 0.02,
+    "critic_lr": 0.03,
+    "num_envs": 4,
+    "rollout_steps": 4,
+    "batch_size": 16,
+    "buffer_size": 800,
+    "target_every": 8,
+    "tau": 0.3,
+    "n_step": 1,
+    "normalize_reward": False,
+    "alpha": 1e-3,  # so that the soft value is the plain one
+    "learn_alpha": False,
+    "renorm_momentum": 0.1,
+    "v_min": 0,
+    "v_max": 4,
+    "replay_ratio": 1,
+    "cg_steps": 3,
+}
+
+
+def quickly(name, folder, env, env_kwargs, **overrides):
+    fields = script(name).Args.__dataclass_fields__
+    flags = {key: value for key, value in (QUICK | overrides).items() if key in fields}
+    return train(name, folder, env=f"tiny_envs:{env}", env_kwargs=env_kwargs, **tiny_flags(name, **flags))
+
+
+@torch.no_grad()
+def value_of_the_one_state(state):
+    obs = torch.ones(1, 1)
+    if "q_network" in state:
+        output = state["q_network"].eval()(obs)
+        return getattr(state["q_network"], "mean", lambda q: q)(output).max()
+    actor, critic = state["actor"], state["critic"]
+    if "critic_optimizer" in state:
+        return critic(obs, actor.best_action(obs)).mean()
+    return critic(actor.remember(obs, actor.memory)[0] if "memory" in state else obs).mean()
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [({"steps": 2}, 2), ({"steps": 1, "terminated": True}, 1)],
+    ids=["a time limit bootstraps", "a terminal state does not, even at the time limit"],
+)
+@pytest.mark.parametrize("name", ONLINE)
+def test_the_critic_learns_the_known_value(name, ending, expected, tmp_path, monkeypatch):
+    """With gamma 0.5. Taking the time limit for a terminal state would give at most 1.5, and not 2."""
+    calls = spy(monkeypatch, common.Run, "iterations")
+    steps = 300 if name == "reinforce" else 600
+    quickly(
+        name, tmp_path, "OneState", ending | {"continuous": name in CONTINUOUS}, gamma=0.5, total_steps=steps
+    )
+    assert value_of_the_one_state(calls[0][0][1]).item() == pytest.approx(expected, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "continuous"),
+    [(name, name in CONTINUOUS) for name in ONLINE] + [(name, True) for name in EITHER],
+)
+def test_the_policy_learns_the_best_actions(name, continuous, tmp_path):
+    flags = {"lr": 0.005, "alpha": 0.05, "learning_starts": 100, "total_steps": 1200} if continuous else {}
+    policy = script(name).load_policy(quickly(name, tmp_path, "Match", {"continuous": continuous}, **flags))
+    actions = []
+    for obs in (-1, 1):
+        policy.reset()
+        actions.append(np.asarray(policy(np.float32([obs]))).item())
+    assert actions == pytest.approx([3, 5] if continuous else [0, 1], abs=0.4)

@@ -1,0 +1,190 @@
+"""REINFORCE, actor-critic, A2C, TRPO and ACER: their gradients against exact ones."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+from mathematics import close, rollout_of, spaces_of, spy
+from support import train
+from torch import distributions, tensor
+from torch.func import functional_call, jacrev
+
+import common
+from algos import a2c, acer, actor_critic, reinforce, trpo
+
+both_kinds = pytest.mark.parametrize("space", [Discrete(3), Box(-1, 1, (2,))], ids=["Discrete", "Box"])
+
+
+def random_actor(module, space):
+    actor = module.Actor(spaces_of(space), module.Args(hidden=(3,)))
+    with torch.no_grad():
+        for weight in actor.parameters():
+            weight.normal_(0, 0.5)
+    return actor
+
+
+def torchs(actor, output):
+    if actor.log_std is None:
+        return distributions.Categorical(logits=output)
+    return distributions.Independent(distributions.Normal(output, actor.log_std.exp()), 1)
+
+
+@both_kinds
+def test_the_written_out_distributions_are_torchs(space):
+    actor = random_actor(a2c, space)
+    output = actor(torch.ones(20_000, 2))
+    action = actor.sample(output)
+    assert close(actor.log_prob(output, action), torchs(actor, output).log_prob(action))
+    assert close(actor.entropy(output), torchs(actor, output).entropy()[0])
+    assert close(-actor.log_prob(output, action).mean(), actor.entropy(output), 0.03)
+
+
+def test_discounted_returns():
+    assert close(reinforce.discounted_returns(tensor([1.0, 2, 4]), last_value=8, gamma=0.5), [4, 6, 8])
+
+
+@pytest.mark.parametrize("baseline", [[0.0, 0.0], [3.0, -1.0]])
+@pytest.mark.parametrize("weighted", [True, False])
+def test_reinforces_expected_update_is_the_exact_gradient_only_with_gamma_to_the_t(weighted, baseline):
+    """Three steps in two states, where the action is the next state. All eight episodes are summed over."""
+    args = reinforce.Args(gamma=0.5, discount_gradient=weighted)
+    actor, rewards = random_actor(reinforce, Discrete(2)), tensor([[1.0, 0], [-2, 5]])
+    probs, value = actor(torch.eye(2)).softmax(-1), torch.zeros(2)
+    for _ in range(3):
+        value = (probs * (rewards + args.gamma * value)).sum(-1)
+    expected_loss = 0
+    for action in map(tensor, itertools.product([0, 1], repeat=3)):
+        state = tensor([0, *action[:2]])
+        log_prob = actor.log_prob(actor(torch.eye(2)[state]), action)
+        advantage = (
+            reinforce.discounted_returns(rewards[state, action], 0, args.gamma) - tensor(baseline)[state]
+        )
+        loss = reinforce.policy_gradient_loss(log_prob, advantage, torch.arange(3), args)
+        expected_loss += log_prob.sum().exp().detach() * loss
+    assert close(trpo.flat_gradient(-expected_loss, actor), trpo.flat_gradient(value[0], actor)) == weighted
+
+
+def test_the_td_error_has_only_the_semi_gradient_and_the_policy_loss_none_of_it():
+    critic = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(critic.weight, 2)
+    step = rollout_of([1, 1, 1], terminated=[1], truncated=[2])
+    step = step._replace(obs=torch.ones(3, 1, 1), next_obs=torch.full((3, 1, 1), 3.0))
+    delta = actor_critic.td_error(step, critic, gamma=0.5)
+    assert close(delta[:, 0], [1 + 3 - 2, 1 - 2, 1 + 3 - 2])
+
+    log_prob, args = (
+        torch.zeros(3, 1, requires_grad=True),
+        actor_critic.Args(gamma=0.5, discount_gradient=True),
+    )
+    actor_critic.policy_gradient_loss(log_prob, delta, step.age, args).backward()
+    assert close(-log_prob.grad[:, 0], [2, -0.5, 0.5])
+    assert critic.weight.grad is None
+    delta.sum().backward()
+    assert close(critic.weight.grad, -3)
+
+
+@both_kinds
+def test_trpos_kl_is_torchs(space):
+    old, new, obs = random_actor(trpo, space), trpo.Actor(spaces_of(space), trpo.Args()), torch.randn(5, 2)
+    expected = distributions.kl_divergence(torchs(old, old(obs)), torchs(new, new(obs))).mean()
+    assert close(new.kl_from(old, old(obs), new(obs)), expected)
+
+
+@both_kinds
+def test_the_fisher_product_is_that_of_the_explicit_matrix(space):
+    """F = mean[J' M J], with J the Jacobian of the distribution's parameters and M their own information."""
+    actor, observations = random_actor(trpo, space), torch.randn(4, 2)
+
+    def distribution(weights, obs):
+        output = functional_call(actor, weights, obs)
+        return output.softmax(-1) if actor.log_std is None else torch.cat([output, weights["log_std"]])
+
+    weights, fisher = dict(actor.named_parameters()), 0
+    for obs in observations:
+        jacobian = torch.cat([part.flatten(1) for part in jacrev(distribution)(weights, obs).values()], 1)
+        if actor.log_std is None:
+            information = 1 / distribution(weights, obs)
+        else:
+            information = torch.cat([(-2 * actor.log_std).exp(), tensor([2.0, 2.0])])
+        fisher += jacobian.T @ information.diag() @ jacobian / len(observations)
+
+    old = copy.deepcopy(actor).requires_grad_(False)
+    product = trpo.fisher_product(
+        actor.kl_from(old, old(observations), actor(observations)), actor, damping=0.1
+    )
+    for vector in torch.randn(3, len(fisher)):
+        assert close(product(vector), fisher @ vector + 0.1 * vector)
+
+
+def test_conjugate_gradient():
+    matrix = tensor([[4.0, 1], [1, 3]])
+    assert close(trpo.conjugate_gradient(matrix.mv, tensor([1.0, 2]), steps=10), [1 / 11, 7 / 11])
+    assert close(trpo.conjugate_gradient(matrix.mv, torch.zeros(2), steps=10), 0)
+
+
+@both_kinds
+@pytest.mark.parametrize("max_kl", [0.01, 0.5])
+def test_accepted_steps_keep_the_kl_bound(space, max_kl):
+    actor, obs = random_actor(trpo, space), torch.randn(64, 2)
+    for _ in range(5):
+        with torch.no_grad():
+            before, advantage = torchs(actor, actor(obs)), torch.randn(64)
+            action = before.sample()
+        trpo.trust_region_step(actor, obs, action, advantage, trpo.Args(max_kl=max_kl, damping=1e-3))
+        after = torchs(actor, actor(obs))
+        assert 0 < distributions.kl_divergence(before, after).mean() <= max_kl
+        assert (advantage * ((after.log_prob(action) - before.log_prob(action)).exp() - 1)).mean() > 0
+
+
+@both_kinds
+def test_a_failed_line_search_leaves_the_weights_unchanged(space, monkeypatch):
+    actor, obs = random_actor(trpo, space), torch.randn(64, 2)
+    before, action = copy.deepcopy(actor.state_dict()), actor.sample(actor(obs)).detach()
+    monkeypatch.setattr(trpo, "conjugate_gradient", lambda product, gradient, steps: -gradient)  # downhill
+    assert trpo.trust_region_step(actor, obs, action, torch.randn(64), trpo.Args())["step_length"] == 0
+    torch.testing.assert_close(actor.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("ends", "ratio", "expected"),
+    [
+        ({"terminated": [1]}, 0.5, [2, 2]),
+        ({"terminated": [1]}, 7, [1.5, 2]),
+        ({"truncated": [0, 1]}, 0.5, [2.5, 7]),
+    ],
+)
+def test_retrace(ends, ratio, expected):
+    q, next_value, ratios = tensor([[9.0], [4]]), tensor([[3.0], [10]]), tensor([[0.1], [ratio]])
+    assert close(acer.retrace(rollout_of([1, 2], **ends), q, next_value, ratios, gamma=0.5)[:, 0], expected)
+
+
+@pytest.mark.parametrize(("truncation", "q"), [(1.0, [1.0, -2, 4]), (0.1, [1.0, -2, 4]), (100, [7.0, 0, 0])])
+def test_acers_expected_update_on_a_bandit_is_the_exact_gradient(truncation, q):
+    """Under another behaviour policy. It needs a true critic only where the ratios are cut."""
+    logits = tensor([1.0, 0, -1], requires_grad=True)
+    rewards, behaviour = tensor([1.0, -2, 4]), tensor([0.1, 0.2, 0.7])
+    probs, args = logits.softmax(-1), acer.Args(truncation=truncation, entropy_coef=0.3)
+    by_action = acer.policy_gradient(probs, behaviour, tensor(q), torch.arange(3), rewards, args)
+    expected = torch.autograd.grad(probs, logits, behaviour @ by_action, retain_graph=True)[0]
+    assert close(expected, torch.autograd.grad(probs @ (rewards - 0.3 * probs.log()), logits)[0])
+
+
+def test_acers_trust_region_changes_only_a_step_that_breaks_it():
+    probs, average = tensor([0.5, 0.5]), tensor([1.0, 0.0])  # k is -2, 0
+    gradients = acer.within_trust_region(tensor([[-3.0, 1], [3, 1]]), probs, average, limit=1)
+    assert close(gradients, [[-0.5, 1], [3, 1]])
+
+
+@pytest.mark.parametrize("poisson", [False, True])
+def test_acer_replays_whole_segments_with_their_behaviour_policy(poisson, tmp_path, monkeypatch):
+    samples = spy(monkeypatch, acer.SegmentReplay, "sample")
+    flags = {"replay_ratio": 3, "poisson": poisson, "lr": 0, "normalize_obs": False, "buffer_size": 40}
+    train("acer", tmp_path, env="tiny_envs:Counter", **flags)
+    assert len(samples) == 18 if not poisson else 6 < len(samples) < 36
+    actor = acer.load_policy(tmp_path).network
+    for _, (rollout, behaviour) in samples:
+        assert close(rollout.obs[1:], (rollout.obs[:-1] + 1) % 3)
+        assert close(behaviour, actor(rollout.obs), 1e-6)
+    assert len(common.read_checkpoint(tmp_path)["state"]["replay"]["filled"][0]) == 6
