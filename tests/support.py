@@ -75,7 +75,13 @@ def tiny_flags(name, **overrides):
     fields = {field.name for field in dataclasses.fields(args)}
     flags = {key: value for key, value in TINY.items() if key in fields} | overrides
     if name == "bc" and "data" not in flags:
-        flags["data"] = random_dataset(flags.get("env", args.env), json.dumps(flags.get("env_kwargs", {})))
+        env_kwargs = json.dumps(common.plain(flags.get("env_kwargs", {})))
+        flags["data"] = random_dataset(flags.get("env", args.env), env_kwargs)
+        flags |= {
+            "epochs": 0,
+            "epoch_batches": 2,
+            "patience": 0,
+        } | overrides  # 16 steps an iteration, to the end
     return flags
 
 

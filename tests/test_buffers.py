@@ -184,6 +184,14 @@ def test_a_newcomer_gets_the_highest_priority_yet_also_after_a_resume():
     np.testing.assert_allclose(shares(resumed), [0, 0.2, 0.2, 0.6], atol=0.02)
 
 
+@given(st.integers(1, 70), st.integers(1, 80))
+def test_priorities_survive_a_resume(capacity, steps):
+    source = prioritised(np.arange(1.0, steps + 1), capacity)
+    resumed = common.Priorities(source.replay, alpha=1)
+    saved_and_restored(source, resumed)
+    np.testing.assert_array_equal(np.concatenate(resumed.levels), np.concatenate(source.levels))
+
+
 def test_a_non_finite_error_leaves_the_priorities_alone():
     priorities = prioritised([1.0, 3], capacity=4)
     before = comparable(common.pack(priorities))

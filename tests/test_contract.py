@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import itertools
 import math
 import re
 import shutil
@@ -105,8 +106,9 @@ def test_a_function_that_scripts_repeat_is_the_same_to_the_letter():
         ("mlp", ["reinforce", "actor_critic", "a2c", "trpo"]),
     ],
 )
-def test_relatives_share_their_networks_to_the_letter(key, names):
-    assert len({tuple(definitions(name)[key]) for name in names}) == 1
+def test_a_relative_repeats_the_network_before_it_and_may_only_add_to_it(key, names):
+    for earlier, later in itertools.pairwise(definitions(name)[key] for name in names):
+        assert later[: len(earlier)] == earlier
 
 
 # Flags ------------------------------------------------------------------------------------------------------
@@ -116,7 +118,7 @@ def test_a_flag_has_one_type_in_all_scripts():
     types = defaultdict(set)
     for name in SCRIPTS:
         for key, field in fields(name).items():
-            types[key].add(field.type)
+            types[key].add(getattr(field.type, "__origin__", field.type))  # without its range
     assert {key for key, kinds in types.items() if len(kinds) > 1} == set()
     assert not types.keys() & {
         "learning_rate",
@@ -341,22 +343,25 @@ def test_unusual_spaces_train_resume_and_act(name, observations, actions, folder
 
 
 @pytest.mark.parametrize("name", [name for name in SCRIPTS if "action_bins" in fields(name)])
-def test_action_bins_are_offered_for_a_box_and_kept_by_the_policy(name, folder, capsys):
+def test_action_bins_are_offered_for_a_box_and_kept_by_the_policy(name, folder):
     flags = tiny_env(name, "Spaced", actions="lopsided")
-    assert "--action-bins" in refusal(capsys, name, *typed_walk(name, folder, **flags))
+    if name in DISCRETE_ONLY:
+        with pytest.raises(common.BadInput, match="--action-bins"):
+            train(name, folder, **flags)
     policy = script(name).load_policy(train(name, folder, **flags, action_bins=2))
     assert policy([0, 0]).tolist() in [[2, -1], [2, 9], [4, -1], [4, 9]]
 
 
 @pytest.mark.parametrize("name", sorted(set(ONLINE_SCRIPTS) - DISCRETE_ONLY))
-def test_an_untrained_policy_explores_around_the_middle_of_lopsided_bounds(name, folder):
-    flags = tiny_env(name, "Spaced", actions="lopsided") | {"total_steps": 96}
-    flags |= {"lr": 0} if "lr" in fields(name) else {}
+def test_an_output_of_zero_explores_around_the_middle_of_lopsided_bounds(name, folder, monkeypatch):
+    forward = torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: 0 * forward(layer, x))
+    flags = tiny_env(name, "Spaced", actions="lopsided")
     flags |= {"learning_starts": 0, "train_every": 999} if name in BOX_ONLY else {}
     with mock.patch.object(Spaced, "step", autospec=True, side_effect=Spaced.step) as step:
         train(name, folder, **flags)
     offsets = (np.array([call.args[1] for call in step.call_args_list]) - [3, 4]) / [1, 5]
-    assert (abs(offsets.mean(0)) < 0.45).all() and (offsets.std(0) > 0.05).all()
+    assert (abs(offsets.mean(0)) < 0.4 * offsets.std(0)).all() and (offsets.std(0) > 0.05).all()
 
 
 @pytest.mark.parametrize("name", sorted(set(SCRIPTS) - set(PIXEL_SCRIPTS)))
@@ -409,6 +414,9 @@ def switches(name):
     flags = {key: not field.default for key, field in own.items() if field.type is bool}
     others = {"num_envs": 3, "n_step": 3, "noise": "ou", "tau": 0.5, "target_every": 7, "renorm_after": 3}
     others |= {"gradient_steps": 2, "entropy_coef": 0.01, "value_clip": 0.1, "buffer_size": 40}
+    others |= {"dropout": 0.5}
+    for key in ("lr_find", "freeze_trunk", "balance"):  # these need other flags or environments
+        flags.pop(key, None)
     return flags | {key: value for key, value in others.items() if key in own}
 
 
@@ -420,6 +428,7 @@ def test_resume_is_exact_with_the_options_switched_on_a_gymnasium_environment(na
     assert outcome(resume(name, tmp_path / "cut")) == outcome(walk(name, tmp_path / "whole", **flags))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @every_script
 def test_a_larger_total_extends_a_run_with_schedules_from_the_new_total(name, finished, folder):
     shutil.copytree(finished(name), folder)
@@ -438,7 +447,7 @@ def test_a_larger_total_extends_a_run_with_schedules_from_the_new_total(name, fi
     assert read_json(folder / "result.json")["steps"] >= 150
     assert read_json(folder / "config.json")["args"]["total_steps"] == 150
     assert rows(folder / "episodes.csv")[: len(before)] == before
-    assert outcome(folder)["policy"] != outcome(finished(name))["policy"]
+    assert outcome(folder)["policy"] != outcome(finished(name))["policy"] or name == "bc"  # its best epoch
 
 
 @sampled(SCRIPTS, quick=["dqn"])

@@ -47,6 +47,7 @@ def test_large_images_get_the_nature_trunk(name, observations, channels, folder)
         assert (frames.dtype, frames.shape[1:]) == (torch.uint8, (channels, 36, 40))
 
 
+@pytest.mark.filterwarnings("ignore:.*out of date")
 @pytest.mark.parametrize("name", PIXEL_SCRIPTS)
 def test_minatar_trains_resumes_and_evaluates(name, folder):
     pytest.importorskip("minatar")
