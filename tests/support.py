@@ -5,8 +5,6 @@ import dataclasses
 import functools
 import importlib
 import json
-import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -184,10 +182,7 @@ def outcome(folder):
 
 def curves(folder):
     """Each tag's (step, value) points, as TensorBoard would show them."""
-    with tempfile.TemporaryDirectory() as ordered:  # names made within one second can sort either way
-        for number, path in enumerate(sorted(folder.glob("*tfevents*"), key=os.path.getmtime)):
-            shutil.copy(path, f"{ordered}/tfevents.{number:03}")
-        events = EventAccumulator(ordered).Reload()
+    events = EventAccumulator(str(folder)).Reload()
     return {tag: [(p.step, p.value) for p in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
 

@@ -28,14 +28,7 @@ import common
 # Children are forked from a server that has done the imports, which would otherwise take seconds each time.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "torch.utils.tensorboard",
-        "tensorboard.compat.tensorflow_stub",
-        "gymnasium",
-        "tyro",
-        "pytest",
-    ]
+    ["torch._dynamo", "gymnasium", "tyro", "pytest", support.EventAccumulator.__module__]
 )
 SAVING = {"checkpoint_every": 32, "log_every": 16, "eval_every": 32, "eval_episodes": 1}
 
