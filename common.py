@@ -371,7 +371,11 @@ class RewardNormalizer(nn.Module):
             carry = sums[t] = sums[t] + self.gamma * carry * continues
         self.discounted_sum = torch.from_numpy(carry)
         self.moments.update(torch.from_numpy(sums))
-        return (reward / float(self.moments.std)).clamp(-10, 10)
+        return self.scale(reward)
+
+    def scale(self, reward: Tensor) -> Tensor:
+        """For rewards that have been counted already."""
+        return (reward / float(self.moments.std)).clamp(-10, 10) if self.moments.enabled else reward
 
 
 class ScalePixels(nn.Module):
@@ -536,7 +540,8 @@ class Priorities:
             priority = level[node].sum(1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"leaves": self.levels[0].ravel()[: self.known], "highest": self.highest, "known": self.known}
+        leaves = self.levels[0].ravel()[: min(self.known, self.replay.capacity)]
+        return {"leaves": leaves, "highest": self.highest, "known": self.known}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.highest, self.known = state["highest"], state["known"]
@@ -575,7 +580,7 @@ class Dataset(dict[str, Tensor]):
             yield read_minari(str(self.source), self.spaces)
             return
         try:
-            archive = np.lib.npyio.NpzFile(self.source, allow_pickle=False)
+            archive = np.lib.npyio.NpzFile(str(self.source), allow_pickle=False)
         except (OSError, zipfile.BadZipFile) as error:
             raise BadInput(f"{self.source} is not an .npz file, or is damaged: see numpy.savez") from error
         with archive:
@@ -899,7 +904,7 @@ def pack(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(pack, value))
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(np.require(value, requirements="CW"))  # no copy, and only this slice
+        return torch.from_numpy(np.require(value, requirements=("C", "W")))  # no copy, and only this slice
     if isinstance(value, Tensor):
         return value.detach().clone()  # a slice would bring its whole storage
     value = value.item() if isinstance(value, np.generic) else value

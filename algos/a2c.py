@@ -33,7 +33,7 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 200_000  # environment steps, summed over all copies
+    total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     rollout_steps: common.Size = 8  # steps of each copy in a rollout
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers

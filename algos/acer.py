@@ -11,8 +11,9 @@ Wang et al., 2017, "Sample Efficient Actor-Critic with Experience Replay", https
 
     python algos/acer.py --env CartPole-v1
 
-Departures from the paper: the copies step together; Adam in place of RMSprop; observations are normalised; a
-time limit bootstraps; actor and critic share no layers. The paper's continuous variant is left out.
+Departures from the paper: the copies step together; Adam in place of RMSprop; observations and rewards are
+normalised; a time limit bootstraps; actor and critic share no layers. The paper's continuous variant is left
+out.
 """
 
 import copy
@@ -35,7 +36,7 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 200_000  # environment steps, summed over all copies
+    total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment, and segments in a replayed batch
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     rollout_steps: common.Size = 16  # steps of each copy in a rollout, which make one segment
@@ -54,6 +55,7 @@ class Args(common.RunArgs):
     max_kl_slope: common.NonNegative = 1.0  # delta, that limit
     tau: common.Fraction = 0.01  # how far the average policy moves at each update
     normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
 
 
 def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
@@ -167,6 +169,7 @@ def train(args: Args) -> Path:
     average_actor.normalizer = actor.normalizer
     groups = [{"params": actor.parameters()}, {"params": critic.parameters()}]
     optimizer = torch.optim.Adam(groups, fused=True)
+    reward_normalizer = common.RewardNormalizer(args.num_envs, args.gamma, args.normalize_reward)
     state = {
         "envs": envs,
         "replay": replay,
@@ -174,9 +177,11 @@ def train(args: Args) -> Path:
         "critic": critic,
         "average_actor": average_actor,
         "optimizer": optimizer,
+        "reward_normalizer": reward_normalizer,
     }
 
     def learn(rollout: common.Transition[Tensor], behaviour: Tensor) -> None:
+        rollout = rollout._replace(reward=reward_normalizer.scale(rollout.reward))  # replay keeps them raw
         probs, q, action = actor(rollout.obs), critic(rollout.obs), rollout.action
         with torch.no_grad():
             next_value = (actor(rollout.next_obs) * critic(rollout.next_obs)).sum(-1)
@@ -202,6 +207,7 @@ def train(args: Args) -> Path:
             steps = [envs.step(actor(envs.obs).multinomial(1)[:, 0]) for _ in range(args.rollout_steps)]
             rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
             behaviour = actor(rollout.obs)
+        reward_normalizer(rollout.reward, rollout.age)
         learn(rollout, behaviour)
 
         replay.add([field.transpose(0, 1) for field in (*rollout, behaviour)])

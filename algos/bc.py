@@ -41,9 +41,7 @@ class Args(common.RunArgs):
     data: common.Location = None  # an .npz file with observations and actions, or a local Minari dataset
     total_steps: common.Size = 10_000_000  # the most samples to train on, counted over all epochs
     eval_every: common.Count = 2_000_000  # samples between evaluations; 0 leaves only the final one
-    checkpoint_every: common.Count = (
-        200_000  # samples between writes of last.pt; 0 for the start and end only
-    )
+    checkpoint_every: common.Count = 200_000  # samples between writes of last.pt; 0 for the two ends only
     epochs: common.Count = 0  # the most epochs; 0 leaves that to --total-steps and --patience
     epoch_batches: common.Count = 0  # batches in an epoch, drawn with replacement; 0 for one shuffled pass
     batch_size: common.Size = 256  # samples in one gradient step
@@ -63,7 +61,8 @@ class Args(common.RunArgs):
     init: common.Location = None  # an earlier clone to fine-tune, whose normaliser is kept
     freeze_trunk: bool = False  # fine-tune only its last layer
     lr_find: bool = False  # train nothing: try rising rates, draw their losses and suggest one
-    lr_find_range: tuple[float, float] = (1e-5, 10.0)  # the first rate and the last
+    lr_find_min: common.Positive = 1e-5  # the first rate
+    lr_find_max: common.Positive = 10.0  # the last
     lr_find_scale: Literal["log", "linear"] = "log"  # how the rates between are spaced
     lr_find_batches: common.Size = 200  # how many there are
     lr_find_chart: common.Location = "lr_find.png"  # where the picture goes
@@ -160,8 +159,8 @@ def range_test(loss_at: Callable[[float], float], rates: list[float]) -> list[fl
 def find_lr(
     actor: Actor, optimizer: torch.optim.Optimizer, data: dict[str, Tensor], training: Tensor, args: Args
 ) -> Path:
-    (first, last), chart = args.lr_find_range, Path(args.lr_find_chart or "")
-    common.require(0 < first < last < math.inf, "--lr-find-range needs two rising rates above 0")
+    first, last, chart = args.lr_find_min, args.lr_find_max, Path(args.lr_find_chart or "")
+    common.require(first < last < math.inf, "--lr-find-max must be finite, and above --lr-find-min")
     common.require(
         chart.suffix == ".png" and chart.parent.is_dir(), "--lr-find-chart must be FOLDER/NAME.png"
     )

@@ -40,18 +40,18 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: str = "Pendulum-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 10_000  # environment steps, summed over all copies
+    total_steps: common.Size = 6_000  # environment steps, summed over all copies
     eval_every: common.Count = 10_000  # steps between evaluations; 0 leaves only the final one
     num_envs: common.Size = 1  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
-    learning_starts: common.Count = 1_000  # steps of random actions before the first update
+    learning_starts: common.Count = 500  # steps of random actions before the first update
     train_every: common.Size = 1  # steps between rounds of learning
     gradient_steps: common.Size = 1  # updates in a round
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the actor's hidden layers
     critic_hidden: common.Sizes = (128, 128)  # and of the critics'
-    lr: common.NonNegative = 1e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 2e-3  # the critic's
+    lr: common.NonNegative = 2e-3  # the actor's learning rate
+    critic_lr: common.NonNegative = 4e-3  # the critic's
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 1  # rewards in a target before it bootstraps
     adam_beta1: common.Fraction = 0.5  # the optimisers' momentum

@@ -38,20 +38,20 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: str = "Pendulum-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 20_000  # environment steps, summed over all copies
+    total_steps: common.Size = 6_000  # environment steps, summed over all copies
     eval_every: common.Count = 10_000  # steps between evaluations; 0 leaves only the final one
     num_envs: common.Size = 1  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
-    learning_starts: common.Count = 1_000  # steps of random actions before the first update
+    learning_starts: common.Count = 500  # steps of random actions before the first update
     train_every: common.Size = 1  # steps between rounds of learning
     gradient_steps: common.Size = 1  # updates in a round
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    lr: common.NonNegative = 1e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 2e-3  # the critic's
+    lr: common.NonNegative = 2e-3  # the actor's learning rate
+    critic_lr: common.NonNegative = 4e-3  # the critic's
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 1  # rewards in a target before it bootstraps
-    tau: common.Fraction = 0.005  # how far the target networks move at each of their updates
+    tau: common.Fraction = 0.03  # how far the target networks move at each of their updates
     critic_weight_decay: common.NonNegative = 0.0  # L2 penalty on the critic's weights
     noise: Literal["gaussian", "ou"] = "gaussian"  # independent at each step, or Ornstein-Uhlenbeck
     noise_std: common.NonNegative = 0.1  # of each step's new noise, where actions span -1 to 1

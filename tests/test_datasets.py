@@ -1,0 +1,164 @@
+"""Reading the files that people make themselves, and Minari's."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from mathematics import close
+
+import common
+
+ALL = ["observations", "actions", "rewards", "next_observations", "terminals"]
+VECTOR, CHOICE = Box(-99, 99, (2,)), Discrete(3)
+
+
+def spaces(observations=VECTOR, actions=CHOICE):
+    return common.Spaces(*map(common.describe_space, (observations, actions)), 0, False)
+
+
+def arrays(**changes):
+    """Two episodes of three steps. The first terminates, and the second runs out of time."""
+    obs = np.float32([[0, 0], [1, 0], [2, 0], [10, 0], [11, 0], [12, 0]])
+    content = {
+        "observations": obs,
+        "actions": np.array([0, 1, 2, 2, 1, 0]),
+        "rewards": np.arange(6, dtype=np.float32),
+        "next_observations": obs + np.float32([1, 0]),
+        "terminals": np.arange(6) == 2,
+        "timeouts": np.arange(6) == 5,
+    }
+    return {name: array for name, array in (content | changes).items() if array is not None}
+
+
+def with_row_4(name, value):
+    array = arrays(weights=np.ones(6))[name].astype(float)
+    array[4] = value
+    return {name: array}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, translator=None, save=np.savez, required=ALL):
+        save(tmp_path / "data.npz", **content)
+        return common.Dataset(tmp_path / "data.npz", translator or spaces(), required, ["weights"])
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda array: array.astype(np.float64),
+        lambda array: array.astype(">f4"),
+        lambda array: array.astype(np.uint8),
+        lambda array: array[:, None],
+        np.asfortranarray,
+    ],
+)
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_the_same_numbers_in_any_form_give_the_same_dataset(change, save, read):
+    plain = read(arrays())
+    changed = read({name: change(array) for name, array in arrays().items()} | {"notes": [{}]}, save=save)
+    torch.testing.assert_close(dict(changed), dict(plain), check_dtype=False)
+    assert changed["actions"].dtype == torch.int64 and changed["terminals"].dtype == torch.bool
+
+
+def test_without_timeouts_an_episode_ends_where_the_observations_jump(read):
+    data = read(arrays(timeouts=None, terminals=np.zeros(6)))
+    assert data["ended"].tolist() == [0, 0, 1, 0, 0, 0]
+    assert not data["terminals"].any()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rewards": None}, "no 'rewards'"),
+        ({"actions": np.zeros(5)}, "'actions' has 5 rows"),
+        ({"observations": np.zeros((0, 2))}, "'observations' has no rows"),
+        ({"observations": np.zeros((6, 3))}, r"'observations' has rows of shape \(3,\), not \(2,\)"),
+        ({"actions": np.eye(3)[[0] * 6]}, "'actions' has rows of shape"),
+        ({"rewards": np.array([{}] * 6)}, "'rewards' holds pickled objects"),
+        ({"actions": np.array(["left"] * 6)}, "'actions' holds <U4"),
+        (with_row_4("next_observations", np.nan), "'next_observations' is not finite in row 4"),
+        (with_row_4("rewards", 1e300), "'rewards' is not finite in row 4"),
+        (with_row_4("actions", 3), "'actions' is not in Discrete.3. in row 4"),
+        (with_row_4("actions", 0.5), "'actions' is not in Discrete.3. in row 4"),
+        (with_row_4("timeouts", 2), "'timeouts' is neither 0 nor 1 in row 4"),
+        (with_row_4("weights", -1), "'weights' is negative in row 4"),
+    ],
+)
+def test_a_fault_is_refused_by_array_and_row(changes, message, read):
+    with pytest.raises(common.BadInput, match=message):
+        read(arrays(**changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("a.csv", "not an .npz"), ("b.npz", "not exist"), ("c-v0", "Minari")]
+)
+def test_what_is_no_dataset_is_refused(name, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    (tmp_path / "a.csv").write_text("1,2\n")
+    with pytest.raises(common.BadInput, match=message):
+        common.Dataset(name, spaces(), ALL)
+
+
+def test_box_actions_come_out_as_the_network_gives_them(read, capsys):
+    box = spaces(actions=Box(np.float32([2, -1]), np.float32([4, 9])))
+    data = read(arrays(actions=[[3, 4], [2, 9], [5, -1]] * 2), box)
+    assert close(data["actions"][:3], [[0, 0], [-1, 1], [1, -1]])
+    assert "clipped" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "space", [Discrete(4, start=-1), MultiDiscrete([2, 3], start=[1, 5]), Box(0, 9, (2, 3), np.uint8)]
+)
+def test_observations_reach_the_network_as_an_environments_would(space, read):
+    space.seed(0)
+    raw, translator = [space.sample() for _ in range(6)], spaces(space)
+    data = read({"observations": raw, "actions": [0] * 6}, translator, required=ALL[:2])
+    assert close(translator.expand(data["observations"]), np.array([*map(translator.encode, raw)]))
+
+
+def test_loading_takes_about_the_memory_of_the_arrays(tmp_path):
+    content = {name: np.repeat(array, 100_000, 0) for name, array in arrays().items()}
+    np.savez(tmp_path / "data.npz", **content)
+    tracemalloc.start()
+    common.Dataset(tmp_path / "data.npz", spaces(), ALL)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.3 * sum(array.nbytes for array in content.values())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_minari_dataset_reads_as_the_same_npz_would(nested, read, tmp_path, monkeypatch):
+    import minari
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    space, content, episodes = Dict(x=Box(-99, 99), y=Box(-99, 99)) if nested else VECTOR, arrays(), []
+    for rows in (slice(0, 3), slice(3, 6)):
+        obs = np.vstack([content["observations"][rows], content["next_observations"][rows][-1]])
+        fields = (content[name][rows] for name in ("actions", "rewards", "terminals", "timeouts"))
+        fields = dict(zip(("actions", "rewards", "terminations", "truncations"), fields, strict=True))
+        episodes.append(
+            EpisodeBuffer(observations={"x": obs[:, :1], "y": obs[:, 1:]} if nested else obs, **fields)
+        )
+    minari.create_dataset_from_buffers("line/walk-v0", episodes, observation_space=space, action_space=CHOICE)
+    for source in ("line/walk-v0", tmp_path / "line" / "walk-v0"):
+        torch.testing.assert_close(dict(common.Dataset(source, spaces(space), ALL)), dict(read(content)))
+
+
+def test_validation_takes_whole_episodes_which_keep_their_side_as_the_data_grow():
+    ended = torch.arange(60) % 3 == 2
+    training, validation = common.split_by_episode(ended, 0.1)
+    assert validation.tolist() == [0, 1, 2, 30, 31, 32]
+    assert sorted([*training.tolist(), *validation.tolist()]) == list(range(60))
+    assert common.split_by_episode(ended[:31], 0.1)[1].tolist() == [0, 1, 2, 30]
+
+
+def test_validation_without_known_episodes_takes_blocks():
+    assert common.split_by_episode(torch.zeros(40, dtype=torch.bool), 0.1)[1].tolist() == [0, 1, 20, 21]
