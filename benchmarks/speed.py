@@ -147,27 +147,28 @@ def throughput_rows(runs: Runs) -> Iterator[Row]:
         yield row | whole_process(own) | {"In env.step": f"{median(column(own, 'env_share')):.0%}"}
 
 
+def at_solution(runs: list[Job], key: str) -> list[float]:
+    """A run that never solves ranks as the slowest."""
+    return [run["solution"][key] if "solution" in run else math.inf for run in runs]
+
+
 def solve_rows(runs: Runs) -> Iterator[Row]:
-    """A run that never solves ranks as the slowest. Seeds do not pair up, so the ratio is of the medians."""
+    def faster(library: str, key: str) -> str:
+        """A seed means nothing across libraries, so this is the ratio of the medians."""
+        if library == "plainrl" or "plainrl" not in runs:
+            return ""
+        ours, theirs = (median(at_solution(runs[side], key)) for side in ("plainrl", library))
+        return f"{theirs / ours:.2f}" if ours + theirs < math.inf else ""
 
-    def at_solution(own: list[Job], read: Callable[[Job], float]) -> list[float]:
-        return [read(run) if "solved_seconds" in run else math.inf for run in own]
-
-    seconds = {library: at_solution(own, lambda run: run["solved_seconds"]) for library, own in runs.items()}
-    ours = median(seconds.get("plainrl", [math.inf]))
     for library, own in runs.items():
-        steps = at_solution(own, lambda run: run["evaluations"][-1]["step"])
-        evaluating = at_solution(own, lambda run: sum(column(run["evaluations"], "seconds")))
-        theirs = median(seconds[library])
         yield {
             "Library": library,
-            "Solved": f"{sum(map(math.isfinite, steps))} of {len(own)}",
-            "Seconds": spread(seconds[library], ".1f"),
-            "Times faster": f"{theirs / ours:.2f}"
-            if library != "plainrl" and ours + theirs < math.inf
-            else "",
-            "Evaluating, s": number(median(evaluating), ".1f"),
-            "Steps": number(median(steps), ",.0f"),
+            "Solved": f"{sum('solution' in run for run in own)} of {len(own)}",
+            "Steps": number(median(at_solution(own, "step")), ",.0f"),
+            "Seconds": spread(at_solution(own, "seconds"), ".1f"),
+            "Times faster": faster(library, "seconds"),
+            "Without evaluations, s": number(median(at_solution(own, "without_evaluations")), ".1f"),
+            "Times faster without": faster(library, "without_evaluations"),
         }
 
 
@@ -293,7 +294,9 @@ def measure(job: Job, core: int) -> Job:
             raise common.RunFailed(f"{name} ended with status {process.returncode}:\n{process.stderr}")
         result: Job = json.loads(Path(folder, "result.json").read_bytes())
     if "solved_at" in result:
-        result["solved_seconds"] = result.pop("solved_at") - start
+        solved, evaluations = result.pop("solved_at") - start, result["evaluations"]
+        rest = solved - sum(column(evaluations, "seconds"))
+        result["solution"] = {"step": evaluations[-1]["step"], "seconds": solved, "without_evaluations": rest}
     return job | result | {"seconds": seconds}
 
 

@@ -75,7 +75,7 @@ def test_a_shorter_command_is_a_faster_one():
 )
 def test_a_run_that_never_solves_ranks_last(theirs, cells):
     def run(seconds):
-        return {"evaluations": [{"step": 8, "seconds": 1}]} | ({"solved_seconds": seconds} if seconds else {})
+        return {"solution": {"step": 8, "seconds": seconds, "without_evaluations": 2}} if seconds else {}
 
     _, row = speed.solve_rows({"plainrl": [run(4), run(5), run(9)], "sb3": [*map(run, theirs)]})
     assert (row["Solved"], row["Seconds"], row["Times faster"]) == cells
