@@ -363,10 +363,11 @@ class RewardNormalizer(nn.Module):
         self.gamma, self.moments = gamma, Normalizer(1, enabled)
         self.register_buffer("discounted_sum", torch.zeros(num_envs))
 
-    def forward(self, reward: Tensor, age: Tensor) -> Tensor:  # both [steps, copies]
+    def forward(self, reward: Tensor, age: Tensor) -> Tensor:  # both [steps, copies], or [steps] of one copy
         if not self.moments.enabled:
             return reward
-        sums, carry = reward.numpy(force=True).copy(), self.discounted_sum.numpy()
+        carry = self.discounted_sum.numpy()
+        sums = reward.numpy(force=True).reshape(-1, len(carry)).copy()
         for t, continues in enumerate(age.numpy(force=True) > 0):
             carry = sums[t] = sums[t] + self.gamma * carry * continues
         self.discounted_sum = torch.from_numpy(carry)

@@ -10,8 +10,9 @@ Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", section 13.5
 
     python algos/actor_critic.py --env CartPole-v1
 
-Departures from the book: Adam; no gamma^t unless --discount-gradient, as it makes late steps count for almost
-nothing; observations are normalised; a time limit bootstraps.
+Departures from the book: Adam, on one step of each of several copies unless --num-envs 1; no gamma^t unless
+--discount-gradient, as it makes late steps count for almost nothing; observations are normalised; a time
+limit bootstraps.
 """
 
 import math
@@ -33,12 +34,12 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 50_000  # environment steps, summed over all copies
-    num_envs: common.Size = 1  # copies of the environment
+    total_steps: common.Size = 100_000  # environment steps, summed over all copies
+    num_envs: common.Size = 16  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    lr: common.NonNegative = 1e-4  # the actor's learning rate
-    critic_lr: common.NonNegative = 1e-3  # the critic's
+    lr: common.NonNegative = 5e-4  # the actor's learning rate
+    critic_lr: common.NonNegative = 3e-3  # the critic's
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
     discount_gradient: bool = False  # weight step t by gamma^t, as the exact gradient does

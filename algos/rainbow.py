@@ -116,8 +116,10 @@ class QNetwork(nn.Module):
         self.atoms = args.atoms if args.distributional else 1
         self.register_buffer("support", torch.linspace(args.v_min, args.v_max, self.atoms))
         layers, inputs = conv_trunk(spaces)
-        for width in (*args.hidden, (self.num_actions + self.dueling) * self.atoms):
-            layer = NoisyLinear(inputs, width, args.noise_std) if args.noisy else nn.Linear(inputs, width)
+        for index, width in enumerate((*args.hidden, (self.num_actions + self.dueling) * self.atoms)):
+            # The last two layers, as in the paper. Noise in a first layer would drown small observations.
+            noisy = args.noisy and index >= len(args.hidden) - 1
+            layer = NoisyLinear(inputs, width, args.noise_std) if noisy else nn.Linear(inputs, width)
             layers += [layer, nn.ReLU(inplace=True)]
             inputs = width
         self.net = nn.Sequential(*layers[:-1])
@@ -219,7 +221,7 @@ def train(args: Args) -> Path:
     for progress in run.iterations(state, policy=q_network):
         if args.anneal_lr:
             optimizer.param_groups[0]["lr"] = args.lr * (1 - progress)
-        epsilon = 0.0 if args.noisy else epsilon_at(progress, args)
+        epsilon = float(run.step < args.learning_starts) if args.noisy else epsilon_at(progress, args)
         beta = args.priority_beta + progress * (1 - args.priority_beta)
 
         replay.add(step := envs.step(epsilon_greedy(q_network, envs.obs, epsilon)))

@@ -12,7 +12,8 @@ Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", sections 13.3
     python algos/reinforce.py --env CartPole-v1
 
 Departures from the book: one Adam step an episode; no gamma^t unless --discount-gradient, as it makes late
-steps count for almost nothing; observations are normalised; a time limit bootstraps from the baseline.
+steps count for almost nothing; observations and rewards are normalised; a time limit bootstraps from the
+baseline.
 """
 
 import math
@@ -34,15 +35,16 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 200_000  # environment steps, summed over all copies
+    total_steps: common.Size = 60_000  # environment steps, summed over all copies
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    lr: common.NonNegative = 2e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 1e-2  # the critic's
+    lr: common.NonNegative = 3e-3  # the actor's learning rate
+    critic_lr: common.NonNegative = 3e-3  # the critic's
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
     discount_gradient: bool = False  # weight step t by gamma^t, as the exact gradient does
     baseline: bool = True  # subtract a learned state value from the returns
     normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
 
 
 def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
@@ -106,7 +108,8 @@ def train(args: Args) -> Path:
     critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)
     groups = [{"params": actor.parameters()}, {"params": critic.parameters()}]
     optimizer = torch.optim.Adam(groups, fused=True)
-    state = {"envs": envs, "actor": actor, "critic": critic, "optimizer": optimizer}
+    scaler = common.RewardNormalizer(1, args.gamma, args.normalize_reward)
+    state = {"envs": envs, "actor": actor, "critic": critic, "optimizer": optimizer, "scaler": scaler}
 
     for progress in run.iterations(state, policy=actor):
         for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=True):
@@ -120,7 +123,7 @@ def train(args: Args) -> Path:
 
         bootstrap = args.baseline and not episode.terminated[-1]
         last_value = critic(episode.next_obs[-1]).item() if bootstrap else 0.0
-        returns = discounted_returns(episode.reward, last_value, args.gamma)
+        returns = discounted_returns(scaler(episode.reward, episode.age), last_value, args.gamma)
         advantage = returns - critic(episode.obs).squeeze(-1) if args.baseline else returns
         log_prob = actor.log_prob(actor(episode.obs), episode.action)
         policy_loss = policy_gradient_loss(log_prob, advantage, episode.age, args)

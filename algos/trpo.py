@@ -38,9 +38,9 @@ class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
     total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
-    rollout_steps: common.Size = 64  # steps of each copy in a rollout
+    rollout_steps: common.Size = 128  # steps of each copy in a rollout
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    max_kl: common.Positive = 0.01  # the bound on each step's mean KL divergence
+    max_kl: common.Positive = 0.02  # the bound on each step's mean KL divergence
     cg_steps: common.Size = 10  # iterations of conjugate gradient
     damping: common.NonNegative = 0.1  # added to the Fisher matrix's diagonal
     backtracks: common.Size = 10  # step lengths that the line search tries
@@ -49,7 +49,7 @@ class Args(common.RunArgs):
     batch_size: common.Size = 256  # samples in one of its gradient steps
     lr: common.NonNegative = 2e-3  # its learning rate
     gamma: common.Fraction = 0.99  # discount
-    gae_lambda: common.Fraction = 0.95  # 0 for one-step advantages, 1 for Monte Carlo
+    gae_lambda: common.Fraction = 0.9  # 0 for one-step advantages, 1 for Monte Carlo
     normalize_obs: bool = True  # standardise observations by their running moments
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     normalize_advantage: bool = True  # standardise each rollout's advantages
