@@ -37,7 +37,8 @@ class Args(common.RunArgs):
     num_envs: common.Size = 16  # copies of the environment
     rollout_steps: common.Size = 8  # steps of each copy in a rollout
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    lr: common.NonNegative = 1e-3  # learning rate
+    lr: common.NonNegative = 1e-3  # the actor's learning rate
+    critic_lr: common.NonNegative = 1e-3  # the critic's
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     optimizer: common.OptimizerName = "rmsprop"  # the paper's is RMSprop
     optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON: momentum, betas, eps and so on
@@ -103,7 +104,8 @@ def train(args: Args) -> Path:
     actor = Actor(run.spaces, args).to(run.device)
     critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)
     parameters = [*actor.parameters(), *critic.parameters()]
-    optimizer = common.make_optimizer(args.optimizer, parameters, args.optimizer_kwargs, lr=args.lr, eps=1e-5)
+    groups = [{"params": actor.parameters()}, {"params": critic.parameters()}]
+    optimizer = common.make_optimizer(args.optimizer, groups, args.optimizer_kwargs, lr=args.lr, eps=1e-5)
     reward_normalizer = common.RewardNormalizer(args.num_envs, args.gamma, args.normalize_reward)
     state = {
         "envs": envs,
@@ -114,8 +116,8 @@ def train(args: Args) -> Path:
     }
 
     for progress in run.iterations(state, policy=actor):
-        if args.anneal_lr:
-            optimizer.param_groups[0]["lr"] = args.lr * (1 - progress)
+        for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=True):
+            group["lr"] = lr * (1 - progress) if args.anneal_lr else lr
 
         # Collect a rollout. Only the actor runs; the rest is computed afterwards, in one batch.
         with torch.inference_mode():

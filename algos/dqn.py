@@ -37,7 +37,7 @@ class Args(common.RunArgs):
     total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
-    buffer_size: common.Size = 100_000  # transitions kept for replay
+    buffer_size: common.Size = 20_000  # transitions kept for replay
     learning_starts: common.Count = 1_000  # steps before the first update
     train_every: common.Size = 16  # steps between rounds of learning
     gradient_steps: common.Size = 1  # updates in a round
@@ -55,7 +55,7 @@ class Args(common.RunArgs):
     exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
     huber: bool = False  # let the loss grow only linearly once an error passes 1
     double_q: bool = True  # the online network picks the next action (van Hasselt et al., 2016)
-    dueling: bool = False  # learn a state value and advantages (Wang et al., 2016)
+    dueling: bool = True  # learn a state value and advantages (Wang et al., 2016)
     n_step: common.Size = 5  # rewards in a target before it bootstraps
     prioritized: bool = False  # replay large errors more often (Schaul et al., 2016)
     priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform

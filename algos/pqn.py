@@ -33,7 +33,7 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 300_000  # environment steps, summed over all copies
+    total_steps: common.Size = 150_000  # environment steps, summed over all copies
     num_envs: common.Size = 32  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     rollout_steps: common.Size = 32  # steps of each copy in a rollout

@@ -42,13 +42,13 @@ class Args(common.RunArgs):
     total_steps: common.Size = 60_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
-    buffer_size: common.Size = 100_000  # transitions kept for replay
-    learning_starts: common.Count = 1_000  # steps before the first update
+    buffer_size: common.Size = 20_000  # transitions kept for replay
+    learning_starts: common.Count = 3_000  # steps before the first update
     train_every: common.Size = 16  # steps between rounds of learning
     gradient_steps: common.Size = 1  # updates in a round
     batch_size: common.Size = 64  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    lr: common.NonNegative = 2e-3  # learning rate
+    lr: common.NonNegative = 4e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
     target_every: common.Size = 400  # steps between updates of the target network

@@ -147,7 +147,7 @@ THROUGHPUT = {
         steps=20_000,
         period=40,
         shared=LOSS | {"num_envs": 8, "rollout_steps": 5, "lr": 7e-4, "normalize_advantage": False},
-        ours=UNNORMALIZED | {"optimizer": "rmsprop", "anneal_lr": False},
+        ours=UNNORMALIZED | {"optimizer": "rmsprop", "critic_lr": 7e-4, "anneal_lr": False},
         theirs=layers([64, 64]) | {"use_rms_prop": True},
     ),
     "trpo-halfcheetah": Throughput(

@@ -123,7 +123,6 @@ class Meter:
             return timed
 
         def close() -> None:
-            seconds["logging"] += time.process_time() - time.thread_time()  # TensorBoard writes in a thread
             self.result |= seconds | {"run_seconds": time.monotonic() - opened}
 
         self.patches.callback(close)
