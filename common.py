@@ -95,7 +95,8 @@ def make_env(args: "RunArgs", **overrides: Any) -> Env:
             env = gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
             limit = limit or 27_000  # the customary half hour of play
         else:
-            return gym.make(name, **{"max_episode_steps": limit, "disable_env_checker": True} | kwargs)
+            kwargs = {"max_episode_steps": limit, "disable_env_checker": True} | kwargs
+            return gym.make(name, **kwargs)
     except Exception as error:
         if isinstance(error, BadInput) or raised_by_users_code(error):
             raise
@@ -213,8 +214,8 @@ class Spaces:
         """One raw observation, as the network's input. Always a copy: environments reuse their arrays."""
         if not isinstance(self.observation_space, Box):
             obs = gym.spaces.flatten(self.observation_space, obs)
-        obs = np.array(obs, self.obs_dtype)
-        return (obs.transpose(2, 0, 1) if self.image and self.channels_last else obs).reshape(self.obs_shape)
+        x: Array = np.array(obs, self.obs_dtype)
+        return (x.transpose(2, 0, 1) if self.image and self.channels_last else x).reshape(self.obs_shape)
 
     def decode(self, actions: Array) -> Array:
         """A batch of the network's actions, as members of the action space."""
@@ -224,7 +225,7 @@ class Spaces:
         actions = actions if self.grid is None else self.grid[actions]
         actions = np.minimum(np.maximum(self.center + self.radius * actions, self.low), self.high)
         actions = actions if space.dtype.kind == "f" else actions.round()
-        return actions.reshape(-1, *space.shape).astype(space.dtype)
+        return np.asarray(actions.reshape(-1, *space.shape), space.dtype)
 
     def expand(self, obs: Tensor) -> Tensor:
         """A Dataset's observations as the network's input. int32 marks the columns of one-hot codes."""
@@ -580,11 +581,13 @@ class Dataset(dict[str, Tensor]):
         if not Path(self.source).is_file():
             yield read_minari(str(self.source), self.spaces)
             return
-        try:
-            archive = np.lib.npyio.NpzFile(str(self.source), allow_pickle=False)
-        except (OSError, zipfile.BadZipFile) as error:
-            raise BadInput(f"{self.source} is not an .npz file, or is damaged: see numpy.savez") from error
-        with archive:
+        with ExitStack() as files:
+            try:
+                archive = np.lib.npyio.NpzFile(
+                    files.enter_context(open(self.source, "rb")), allow_pickle=False
+                )
+            except (OSError, zipfile.BadZipFile) as error:
+                raise BadInput(f"{self.source} is not an .npz file, or is damaged: see np.savez") from error
             yield archive
 
     def read(self, arrays: Any, name: str) -> Array:

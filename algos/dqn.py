@@ -60,6 +60,7 @@ class Args(common.RunArgs):
     prioritized: bool = False  # replay large errors more often (Schaul et al., 2016)
     priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
     priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run
+    normalize_obs: bool = True  # standardise vector observations by their running moments
 
 
 def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
@@ -85,6 +86,7 @@ class QNetwork(nn.Module):
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
         self.num_actions, self.dueling = spaces.action_size, args.dueling
+        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs and not spaces.image)
         layers, inputs = conv_trunk(spaces)
         for width in args.hidden:
             layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True)]
@@ -93,7 +95,7 @@ class QNetwork(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """The value of each action, [batch, actions]."""
-        output: Tensor = self.net(obs)
+        output: Tensor = self.net(self.normalizer(obs))
         return dueling_q(output[:, :1], output[:, 1:]) if self.dueling else output
 
     def best_action(self, obs: Tensor) -> Tensor:
@@ -139,6 +141,7 @@ def train(args: Args) -> Path:
     priorities = common.Priorities(replay, args.priority_alpha)
     q_network = QNetwork(run.spaces, args).to(run.device)
     target_network = copy.deepcopy(q_network)
+    target_network.normalizer = q_network.normalizer
     optimizer = common.make_optimizer(
         args.optimizer, q_network.parameters(), args.optimizer_kwargs, lr=args.lr
     )
@@ -164,6 +167,7 @@ def train(args: Args) -> Path:
                 batch, weight = priorities.sample(args.batch_size, beta)
             else:
                 batch, weight = replay.sample(args.batch_size), torch.ones((), device=run.device)
+            q_network.normalizer.update(batch.obs)
             target = td_target(batch, q_network, target_network, args.double_q)
             q = q_network(batch.obs).gather(-1, batch.action[:, None]).squeeze(-1)
             loss = td_loss(q, target, weight, args.huber)

@@ -68,6 +68,7 @@ class Args(common.RunArgs):
     prioritized: bool = True  # replay large errors more often (Schaul et al., 2016)
     priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
     priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run
+    normalize_obs: bool = True  # standardise vector observations by their running moments
 
 
 def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
@@ -115,6 +116,7 @@ class QNetwork(nn.Module):
         self.num_actions, self.dueling = spaces.action_size, args.dueling
         self.atoms = args.atoms if args.distributional else 1
         self.register_buffer("support", torch.linspace(args.v_min, args.v_max, self.atoms))
+        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs and not spaces.image)
         layers, inputs = conv_trunk(spaces)
         for index, width in enumerate((*args.hidden, (self.num_actions + self.dueling) * self.atoms)):
             # The last two layers, as in the paper. Noise in a first layer would drown small observations.
@@ -126,7 +128,7 @@ class QNetwork(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """Logits, [batch, actions, atoms]. With no distribution, the one output is the value itself."""
-        output: Tensor = self.net(obs).view(len(obs), -1, self.atoms)
+        output: Tensor = self.net(self.normalizer(obs)).view(len(obs), -1, self.atoms)
         return dueling_q(output[:, :1], output[:, 1:]) if self.dueling else output
 
     def mean(self, output: Tensor) -> Tensor:
@@ -206,6 +208,7 @@ def train(args: Args) -> Path:
     priorities = common.Priorities(replay, args.priority_alpha)
     q_network = QNetwork(run.spaces, args).to(run.device)
     target_network = copy.deepcopy(q_network)
+    target_network.normalizer = q_network.normalizer
     optimizer = torch.optim.Adam(q_network.parameters(), lr=args.lr, eps=1.5e-4, fused=True)
     state = {
         "envs": envs,
@@ -235,6 +238,7 @@ def train(args: Args) -> Path:
                 batch, weight = priorities.sample(args.batch_size, beta)
             else:
                 batch, weight = replay.sample(args.batch_size), torch.ones((), device=run.device)
+            q_network.normalizer.update(batch.obs)
             target = td_target(batch, q_network, target_network, args.double_q)
             output = q_network(batch.obs)[torch.arange(args.batch_size), batch.action]
             losses, priority = losses_and_priorities(output, target)

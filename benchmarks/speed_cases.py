@@ -102,7 +102,7 @@ THROUGHPUT = {
         | {"train_every": 4, "batch_size": 128, "lr": 1e-3, "target_every": 500, "tau": 1.0}
         | {"epsilon_start": 0.05, "epsilon_end": 0.05},
         ours={"hidden": [128, 128], "optimizer": "adam", "anneal_lr": False, "huber": True}
-        | {"double_q": False, "dueling": False, "prioritized": False},
+        | {"double_q": False, "dueling": False, "prioritized": False, "normalize_obs": False},
         theirs=layers([128, 128]),
     ),
     "sac-halfcheetah": Throughput(

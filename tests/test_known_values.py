@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 from mathematics import spy
-from support import SCRIPTS, script, tiny_flags, train
+from support import BOX_ONLY, SCRIPTS, script, tiny_flags, train
 
 import common
 
 ONLINE = [name for name in SCRIPTS if name != "bc"]
-CONTINUOUS = ["ddpg", "td3", "sac", "crossq"]
 EITHER = ["reinforce", "actor_critic", "a2c", "trpo", "ppo", "ppo_lstm"]
 
 # Each script takes those that it has.
@@ -38,6 +37,7 @@ QUICK = {
 def quickly(name, folder, env, env_kwargs, **overrides):
     fields = script(name).Args.__dataclass_fields__
     flags = {key: value for key, value in (QUICK | overrides).items() if key in fields}
+    flags |= {"rollout_steps": 40, "batch_size": 64, "epochs": 4} if name == "fqi" else {}
     return train(name, folder, env=f"tiny_envs:{env}", env_kwargs=env_kwargs, **tiny_flags(name, **flags))
 
 
@@ -64,17 +64,17 @@ def test_the_critic_learns_the_known_value(name, ending, expected, tmp_path, mon
     calls = spy(monkeypatch, common.Run, "iterations")
     steps = 300 if name == "reinforce" else 600
     quickly(
-        name, tmp_path, "OneState", ending | {"continuous": name in CONTINUOUS}, gamma=0.5, total_steps=steps
+        name, tmp_path, "OneState", ending | {"continuous": name in BOX_ONLY}, gamma=0.5, total_steps=steps
     )
     assert value_of_the_one_state(calls[0][0][1]).item() == pytest.approx(expected, abs=0.15)
 
 
 @pytest.mark.parametrize(
     ("name", "continuous"),
-    [(name, name in CONTINUOUS) for name in ONLINE] + [(name, True) for name in EITHER],
+    [(name, name in BOX_ONLY) for name in ONLINE] + [(name, True) for name in EITHER],
 )
 def test_the_policy_learns_the_best_actions(name, continuous, tmp_path):
-    flags = {"lr": 0.005, "alpha": 0.05, "learning_starts": 100, "total_steps": 1200} if continuous else {}
+    flags = {"lr": 0.005, "alpha": 0.05, "learning_starts": 100} if name in BOX_ONLY else {}
     policy = script(name).load_policy(quickly(name, tmp_path, "Match", {"continuous": continuous}, **flags))
     actions = []
     for obs in (-1, 1):
