@@ -35,6 +35,7 @@ class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
     total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
+    action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     rollout_steps: common.Size = 8  # steps of each copy in a rollout
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 1e-3  # the actor's learning rate

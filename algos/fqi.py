@@ -101,9 +101,13 @@ def extend(data: dict[str, Tensor], rollout: common.Transition[Tensor]) -> None:
 
 
 @torch.no_grad()
-def td_targets(q_network: QNetwork, data: dict[str, Tensor], gamma: float) -> Tensor:
-    """One for each row of the batch."""
+def td_targets(q_network: QNetwork, data: dict[str, Tensor], gamma: float, iteration: int) -> Tensor:
+    """One for each row. Q_k sums at most k rewards, so a value beyond that is fitting error, and is cut off."""
     next_q = torch.cat([q_network(obs).amax(-1) for obs in data["next_observations"].split(4096)])
+    horizon = sum(gamma**step for step in range(iteration))
+    next_q = next_q.clamp(
+        horizon * data["rewards"].min().clamp(max=0), horizon * data["rewards"].max().clamp(min=0)
+    )
     return data["rewards"] + gamma * next_q * ~data["terminals"]
 
 
@@ -183,7 +187,7 @@ def train(args: Args) -> Path:
             ]
             extend(data, common.stack(steps, run.device))
         training, validation = common.split_by_episode(data["ended"].cpu(), args.validation_fraction)
-        targets = td_targets(q_network, data, args.gamma)
+        targets = td_targets(q_network, data, args.gamma, run.previous_step // args.rollout_steps)
 
         for rows in filter(len, training[training >= rows_seen].split(4096)):
             q_network.normalizer.update(run.spaces.expand(data["observations"][rows]))

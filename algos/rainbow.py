@@ -39,7 +39,7 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 60_000  # environment steps, summed over all copies
+    total_steps: common.Size = 80_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     buffer_size: common.Size = 20_000  # transitions kept for replay
