@@ -35,7 +35,7 @@ else:
 class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
     total_steps: common.Size = 50_000  # environment steps, summed over all copies
-    num_envs: common.Size = 16  # copies of the environment
+    num_envs: common.Size = 8  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     buffer_size: common.Size = 20_000  # transitions kept for replay
     learning_starts: common.Count = 1_000  # steps before the first update
@@ -43,12 +43,12 @@ class Args(common.RunArgs):
     gradient_steps: common.Size = 1  # updates in a round
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    lr: common.NonNegative = 3e-3  # learning rate
+    lr: common.NonNegative = 4e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     optimizer: common.OptimizerName = "adam"  # the paper's is RMSprop
     optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON: momentum, betas, eps and so on
     gamma: common.Fraction = 0.99  # discount
-    target_every: common.Size = 200  # steps between updates of the target network
+    target_every: common.Size = 100  # steps between updates of the target network
     tau: common.Fraction = 1.0  # how far each of those moves it; 1 copies the weights
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
     epsilon_end: common.Fraction = 0.02  # and once it has fallen
@@ -56,7 +56,7 @@ class Args(common.RunArgs):
     huber: bool = False  # let the loss grow only linearly once an error passes 1
     double_q: bool = True  # the online network picks the next action (van Hasselt et al., 2016)
     dueling: bool = True  # learn a state value and advantages (Wang et al., 2016)
-    n_step: common.Size = 3  # rewards in a target before it bootstraps
+    n_step: common.Size = 2  # rewards in a target before it bootstraps
     prioritized: bool = False  # replay large errors more often (Schaul et al., 2016)
     priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
     priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run
