@@ -59,8 +59,8 @@ def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.S
     for index, width in enumerate((*hidden, outputs)):
         layer = nn.Linear(inputs, width)
         nn.init.orthogonal_(layer.weight, math.sqrt(2) if index < len(hidden) else gain)
-        nn.init.zeros_(layer.bias)
         layers, inputs = [*layers, layer, nn.Tanh()], width
+    nn.init.zeros_(layer.bias)  # the others stay random: without them, tanh can only make odd functions
     return nn.Sequential(*layers[:-1])
 
 

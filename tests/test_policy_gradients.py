@@ -188,3 +188,10 @@ def test_acer_replays_whole_segments_with_their_behaviour_policy(poisson, tmp_pa
         assert close(rollout.obs[1:], (rollout.obs[:-1] + 1) % 3)
         assert close(behaviour, actor(rollout.obs), 1e-6)
     assert len(common.read_checkpoint(tmp_path)["state"]["replay"]["filled"][0]) == 6
+
+
+def test_a_new_network_is_not_an_odd_function():
+    """One that is cannot make the product of two inputs, which A2C on Pendulum then never finds."""
+    torch.manual_seed(0)
+    net, x = a2c.mlp(3, (64, 64), 1, gain=1), torch.randn(100, 3)
+    assert (net(x) + net(-x)).std() > 0.01
