@@ -41,28 +41,20 @@ class Args(common.RunArgs):
     data: common.Location = None  # an .npz file or a local Minari dataset, in place of collecting
     total_steps: common.Size = 20_000  # steps collected; with --data, iterations times --rollout-steps
     rollout_steps: common.Size = 100  # steps collected before each iteration
-    epochs: common.Size = 4  # the most passes over the batch in an iteration
+    epochs: common.Size = 3  # the most passes over the batch in an iteration
     batch_size: common.Size = 512  # samples in one gradient step
-    hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    lr: common.NonNegative = 3e-3  # learning rate
+    hidden: common.Sizes = (16, 16)  # widths of the hidden layers
+    lr: common.NonNegative = 1e-2  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
     validation_fraction: common.Fraction = 0.1  # share of episodes held out; 0 watches the training loss
-    patience: common.Count = 2  # stop after this many epochs without improvement; 0 never does
+    patience: common.Count = 1  # stop after this many epochs without improvement; 0 never does
     min_improvement: common.NonNegative = 0.0  # a smaller fall in the validation loss does not count
     reinitialize: bool = False  # fit each iteration from new weights; raise --epochs, use --no-anneal-lr
     normalize_obs: bool = True  # standardise observations by the training part's moments
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
     epsilon_end: common.Fraction = 0.02  # and once it has fallen
-    exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
-
-
-def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for width in hidden:
-        layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True)]
-        inputs = width
-    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+    exploration_fraction: common.Fraction = 0.5  # share of the run over which it falls
 
 
 class QNetwork(nn.Module):
@@ -70,7 +62,13 @@ class QNetwork(nn.Module):
         super().__init__()
         self.spaces, self.num_actions = spaces, spaces.action_size
         self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
-        self.net = mlp(spaces.obs_size, args.hidden, self.num_actions)
+        layers: list[nn.Module] = []
+        inputs = spaces.obs_size
+        # Small and smooth: greedy actions hang on tiny differences in Q, which a ragged fit would drown.
+        for width in args.hidden:
+            layers += [nn.Linear(inputs, width), nn.SiLU()]
+            inputs = width
+        self.net = nn.Sequential(*layers, nn.Linear(inputs, self.num_actions))
 
     def forward(self, obs: Tensor) -> Tensor:
         """The value of each action, [batch, actions]."""
@@ -101,13 +99,9 @@ def extend(data: dict[str, Tensor], rollout: common.Transition[Tensor]) -> None:
 
 
 @torch.no_grad()
-def td_targets(q_network: QNetwork, data: dict[str, Tensor], gamma: float, iteration: int) -> Tensor:
-    """One for each row. Q_k sums at most k rewards, so a value beyond that is fitting error, and is cut off."""
+def td_targets(q_network: QNetwork, data: dict[str, Tensor], gamma: float) -> Tensor:
+    """One for each row of the batch."""
     next_q = torch.cat([q_network(obs).amax(-1) for obs in data["next_observations"].split(4096)])
-    horizon = sum(gamma**step for step in range(iteration))
-    next_q = next_q.clamp(
-        horizon * data["rewards"].min().clamp(max=0), horizon * data["rewards"].max().clamp(min=0)
-    )
     return data["rewards"] + gamma * next_q * ~data["terminals"]
 
 
@@ -187,7 +181,7 @@ def train(args: Args) -> Path:
             ]
             extend(data, common.stack(steps, run.device))
         training, validation = common.split_by_episode(data["ended"].cpu(), args.validation_fraction)
-        targets = td_targets(q_network, data, args.gamma, run.previous_step // args.rollout_steps)
+        targets = td_targets(q_network, data, args.gamma)
 
         for rows in filter(len, training[training >= rows_seen].split(4096)):
             q_network.normalizer.update(run.spaces.expand(data["observations"][rows]))
