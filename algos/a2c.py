@@ -9,6 +9,8 @@ against the rewards' noise. Each rollout gives one gradient step, with a bonus f
 Mnih et al., 2016, "Asynchronous Methods for Deep Reinforcement Learning", https://arxiv.org/abs/1602.01783
 
     python algos/a2c.py --env CartPole-v1
+    python algos/a2c.py --env Pendulum-v1 --total-steps 5e5 --num-envs 32 --gamma 0.95 --gae-lambda 0.8 \\
+        --lr 2e-3 --critic-lr 3e-3
 
 Departures from the paper: the copies step together; GAE, which at --gae-lambda 1 is the paper's n-step
 return; observations and rewards are normalised; a time limit bootstraps; actor and critic share no layers.

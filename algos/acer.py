@@ -12,8 +12,7 @@ Wang et al., 2017, "Sample Efficient Actor-Critic with Experience Replay", https
     python algos/acer.py --env CartPole-v1
 
 Departures from the paper: the copies step together; Adam in place of RMSprop; observations and rewards are
-normalised; a time limit bootstraps; actor and critic share no layers. The paper's continuous variant is left
-out.
+normalised; a time limit bootstraps; actor and critic share no layers. There is no continuous variant.
 """
 
 import copy

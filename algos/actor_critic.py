@@ -9,9 +9,10 @@ than a whole return, and biased for as long as the critic is wrong:
 Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", section 13.5
 
     python algos/actor_critic.py --env CartPole-v1
+    python algos/actor_critic.py --env InvertedPendulum-v5
 
 Departures from the book: Adam, on one step of each of several copies unless --num-envs 1; no gamma^t unless
---discount-gradient, as it makes late steps count for almost nothing; observations are normalised; a time
+--discount-gradient, as it all but ignores late steps; observations are normalised; a time
 limit bootstraps.
 """
 

@@ -14,8 +14,8 @@ Learning Method"
 
 With --data nothing is collected, but each iteration still counts as --rollout-steps steps in every flag.
 
-Departures from the paper: Adam on minibatches in place of Rprop; early stopping; one output for each action;
-observations are normalised; a time limit bootstraps.
+Departures from the paper: SiLU units; Adam on minibatches in place of Rprop; early stopping; one output for
+each action; observations are normalised; a time limit bootstraps.
 """
 
 import copy

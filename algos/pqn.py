@@ -11,8 +11,8 @@ Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning", https://a
 
     python algos/pqn.py --env CartPole-v1
 
-Departures from the paper: Adam in place of RAdam; a time limit bootstraps; a convolution's output is
-normalised as a whole, not pixel by pixel.
+Departures from the paper: Adam in place of RAdam; vector observations are normalised by running moments; a
+time limit bootstraps; a convolution's output is normalised as a whole, not pixel by pixel.
 """
 
 import sys

@@ -12,10 +12,12 @@ https://arxiv.org/abs/1710.02298
 
     python algos/rainbow.py --env CartPole-v1
 
-Plain C51 is --no-noisy --no-double-q --no-dueling --no-prioritized --n-step 1.
+Plain C51 is --no-noisy --no-double-q --no-dueling --no-prioritized --n-step 1. The paper's setting, for
+Atari, is --hidden 512 --v-min -10 --v-max 10 --n-step 3 --batch-size 32 --train-every 4 --buffer-size 1e6
+--learning-starts 2e4 --target-every 8e3 --lr 6.25e-5 --no-anneal-lr --num-envs 1 --total-steps 5e7.
 
-Departures from the paper: the rate falls; a time limit bootstraps; the two dueling streams share their hidden
-layers; the support is wider, to suit rewards that come at every step.
+Departures from the paper: a run starts with random actions; vector observations are normalised; a time limit
+bootstraps; the two dueling streams share their hidden layers.
 """
 
 import copy
@@ -59,7 +61,7 @@ class Args(common.RunArgs):
     v_max: common.Real = 100.0  # and the highest
     noisy: bool = True  # explore with noisy layers (Fortunato et al., 2018), not epsilon-greedily
     noise_std: common.NonNegative = 0.5  # their initial spread, before division by the root of the fan-in
-    epsilon_start: common.Fraction = 1.0  # chance of a random action at first
+    epsilon_start: common.Fraction = 1.0  # without noisy layers, the chance of a random action at first
     epsilon_end: common.Fraction = 0.02  # and once it has fallen
     exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
     double_q: bool = True  # the online network picks the next action (van Hasselt et al., 2016)

@@ -10,10 +10,10 @@ Williams, 1992, "Simple statistical gradient-following algorithms for connection
 Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", sections 13.3 and 13.4
 
     python algos/reinforce.py --env CartPole-v1
+    python algos/reinforce.py --env InvertedPendulum-v5
 
-Departures from the book: one Adam step an episode; no gamma^t unless --discount-gradient, as it makes late
-steps count for almost nothing; observations and rewards are normalised; a time limit bootstraps from the
-baseline.
+Departures from the book: one Adam step an episode; no gamma^t unless --discount-gradient, as it all but
+ignores late steps; observations and rewards are normalised; a time limit bootstraps from the baseline.
 """
 
 import math
