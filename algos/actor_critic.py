@@ -123,7 +123,6 @@ def train(args: Args) -> Path:
         optimizer.zero_grad()
         (policy_loss + value_loss).backward()
         optimizer.step()
-
         actor.normalizer.update(step.obs)
         run.log(policy_loss=policy_loss, value_loss=value_loss, entropy=-log_prob.mean())
     return run.dir
