@@ -1,0 +1,27 @@
+"""Each script solves its default environment with its default flags. Run these with -m slow."""
+
+import pytest
+from support import SCRIPTS, read_json, script
+
+from benchmarks import evaluate
+
+SOLVED = {"CartPole-v1": 475, "Pendulum-v1": -200}
+
+pytestmark = pytest.mark.slow
+
+
+def solves(name, folder, **flags):
+    module = script(name)
+    result = read_json(module.train(module.Args(run_dir=folder, eval_episodes=50, **flags)) / "result.json")
+    return result["eval_return_mean"] >= SOLVED[result["env"]]
+
+
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name != "bc"])
+def test_the_default_command_solves_its_environment(name, tmp_path):
+    assert solves(name, tmp_path)
+
+
+def test_a_clone_of_recorded_episodes_solves_it_too(tmp_path):
+    assert solves("ppo", tmp_path / "expert", env="CartPole-v1")
+    evaluate.evaluate(evaluate.Args(run=tmp_path / "expert", episodes=50, record=tmp_path / "expert.npz"))
+    assert solves("bc", tmp_path / "clone", data=tmp_path / "expert.npz")
