@@ -11,8 +11,8 @@ Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning", https://a
 
     python algos/pqn.py --env CartPole-v1
 
-Departures from the paper: Adam in place of RAdam; vector observations are normalised by running moments; a
-time limit bootstraps; a convolution's output is normalised as a whole, not pixel by pixel.
+Departures from the paper: Adam in place of RAdam; a time limit bootstraps; a convolution's output is
+normalised as a whole, not pixel by pixel.
 """
 
 import sys
@@ -48,7 +48,6 @@ class Args(common.RunArgs):
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
     epsilon_end: common.Fraction = 0.02  # and once it has fallen
     exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
-    normalize_obs: bool = True  # standardise vector observations by their running moments
 
 
 def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
@@ -69,7 +68,6 @@ class QNetwork(nn.Module):
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
         self.num_actions = spaces.action_size
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs and not spaces.image)
         trunk, inputs = conv_trunk(spaces)
         layers: list[nn.Module] = []
         for layer in trunk:  # a GroupNorm with one group is a LayerNorm over a whole feature map
@@ -83,7 +81,7 @@ class QNetwork(nn.Module):
 
     def forward(self, obs: Tensor) -> Tensor:
         """The value of each action, [batch, actions]."""
-        output: Tensor = self.net(self.normalizer(obs))
+        output: Tensor = self.net(obs)
         return output
 
     def best_action(self, obs: Tensor) -> Tensor:
@@ -139,8 +137,6 @@ def train(args: Args) -> Path:
             loss.backward()
             nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
-
-        q_network.normalizer.update(obs)
         run.log(td_loss=loss, q=q, action=action, epsilon=epsilon)
     return run.dir
 
