@@ -10,7 +10,7 @@ Williams, 1992, "Simple statistical gradient-following algorithms for connection
 Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", sections 13.3 and 13.4
 
     python algos/reinforce.py --env CartPole-v1
-    python algos/reinforce.py --env InvertedPendulum-v5
+    python algos/reinforce.py --env InvertedPendulum-v5 --total-steps 4e5 --lr 1.5e-3 --critic-lr 5e-3
 
 Departures from the book: one Adam step an episode; no gamma^t unless --discount-gradient, as it all but
 ignores late steps; observations and rewards are normalised; a time limit bootstraps from the baseline.
