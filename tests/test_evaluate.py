@@ -214,7 +214,7 @@ def test_render_asks_the_environment_for_a_window(command, counter, monkeypatch)
         ([*COUNTER, "--max-episode-steps", "-1"], "--max-episode-steps must be"),
         ([*COUNTER, "--video", "clip.gif"], "must take render_mode='rgb_array'"),
         ([*COUNTER, "--script", "missing.py"], "missing.py is not a Python file"),
-        ([*COUNTER, "--script", ROOT / "tests" / "tiny_envs.py"], "give --script a training script"),
+        ([*COUNTER, "--script", ROOT / "tests" / "mathematics.py"], "give --script a training script"),
         (["--episodes", 0], "--episodes must be"),
         (["--seed", -1], "--seed must be"),
         (["--epsilon", "nan"], "--epsilon must be"),

@@ -75,8 +75,10 @@ def test_the_critic_learns_the_known_value(name, ending, expected, tmp_path, mon
 )
 def test_the_policy_learns_the_best_actions(name, continuous, tmp_path):
     flags = {"lr": 0.005, "alpha": 0.05, "learning_starts": 100} if name in BOX_ONLY else {}
-    if name in ("reinforce", "actor_critic"):  # one noisy sample an update, or four, so smaller steps
-        flags = {"lr": 0.005, "total_steps": 1500 if continuous else 300, "num_envs": 1}
+    if name == "reinforce":  # on one sample an update, a hidden layer runs off past the bounds
+        flags = {"hidden": (), "lr": 0.04, "total_steps": 800 if continuous else 200}
+    if name == "actor_critic":  # the same samples an update as the others
+        flags = {"num_envs": 16, "total_steps": 2400}
     policy = script(name).load_policy(quickly(name, tmp_path, "Match", {"continuous": continuous}, **flags))
     actions = []
     for obs in (-1, 1):
