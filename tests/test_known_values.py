@@ -74,14 +74,14 @@ def test_the_critic_learns_the_known_value(name, ending, expected, tmp_path, mon
     [(name, name in BOX_ONLY) for name in ONLINE] + [(name, True) for name in EITHER],
 )
 def test_the_policy_learns_the_best_actions(name, continuous, tmp_path):
-    flags = {"lr": 0.005, "alpha": 0.05, "learning_starts": 100} if name in BOX_ONLY else {}
-    if name == "reinforce":  # on one sample an update, a hidden layer runs off past the bounds
-        flags = {"hidden": (), "lr": 0.04, "total_steps": 800 if continuous else 200}
-    if name == "actor_critic":  # the same samples an update as the others
-        flags = {"num_envs": 16, "total_steps": 2400}
-    policy = script(name).load_policy(quickly(name, tmp_path, "Match", {"continuous": continuous}, **flags))
-    actions = []
+    """A Gaussian gets no bounds: while it is wide, clipping would put its best mean outside them."""
+    bounded = name in BOX_ONLY
+    flags = {"lr": 0.005, "alpha": 0.05, "learning_starts": 100} if bounded else {}
+    if name in ("reinforce", "actor_critic"):  # fewer samples an update, so smaller steps
+        flags = {"lr": 0.005, "total_steps": 600}
+    run = quickly(name, tmp_path, "Match", {"continuous": continuous, "bounded": bounded}, **flags)
+    policy, actions = script(name).load_policy(run), []
     for obs in (-1, 1):
         policy.reset()
         actions.append(np.asarray(policy(np.float32([obs]))).item())
-    assert actions == pytest.approx([3, 5] if continuous else [0, 1], abs=0.4)
+    assert actions == pytest.approx([3, 5] if bounded else [-1, 1] if continuous else [0, 1], abs=0.4)

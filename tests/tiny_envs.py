@@ -48,11 +48,15 @@ class OneState(gym.Env):
 
 
 class Match(gym.Env):
-    """One step, from observation -1 or 1. The best actions are 0 and 1 or, in a Box from 2 to 6, 3 and 5."""
+    """One step, from observation -1 or 1. The best actions are 0 and 1 or, in a Box from 2 to 6, 3 and 5.
 
-    def __init__(self, continuous=False):
+    Without bounds, they are -1 and 1.
+    """
+
+    def __init__(self, continuous=False, bounded=True):
         self.observation_space = Box(-1, 1, (1,))
-        self.action_space = Box(2, 6, (1,)) if continuous else Discrete(2)
+        box, self.center = (Box(2, 6, (1,)), 4) if bounded else (Box(-np.inf, np.inf, (1,)), 0)
+        self.action_space = box if continuous else Discrete(2)
         self.continuous = continuous
 
     def reset(self, *, seed=None, options=None):
@@ -62,7 +66,7 @@ class Match(gym.Env):
 
     def step(self, action):
         sign = self.obs[0]
-        reward = -((action[0] - 4 - sign) ** 2) if self.continuous else action == (sign > 0)
+        reward = -((action[0] - self.center - sign) ** 2) if self.continuous else action == (sign > 0)
         return self.obs, float(reward), True, False, {}
 
 
