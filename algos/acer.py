@@ -206,7 +206,7 @@ def train(args: Args) -> Path:
             steps = [envs.step(actor(envs.obs).multinomial(1)[:, 0]) for _ in range(args.rollout_steps)]
             rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
             behaviour = actor(rollout.obs)
-        reward_normalizer(rollout.reward, rollout.age)
+        reward_normalizer(rollout.reward, rollout.age)  # only updates the scale, which `learn` applies
         learn(rollout, behaviour)
 
         replay.add([field.transpose(0, 1) for field in (*rollout, behaviour)])

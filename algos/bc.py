@@ -108,9 +108,8 @@ def sample_weights(data: dict[str, Tensor], training: Tensor, choices: int, bala
     """Every row's weight, scaled to a mean of 1 over the training part."""
     weights = data.get("weights", torch.ones(len(data["actions"])))
     if balance:
-        weights = (
-            weights / data["actions"][training].bincount(minlength=choices).clamp(min=1)[data["actions"]]
-        )
+        counts = data["actions"][training].bincount(minlength=choices).clamp(min=1)
+        weights = weights / counts[data["actions"]]
     return weights / weights[training].mean()
 
 
@@ -237,12 +236,12 @@ def train(args: Args) -> Path:
     }
 
     for _ in run.iterations(state, policy=best_actor):
-        order = (
-            torch.randint(len(training), (epoch_size,)) if args.epoch_batches else torch.randperm(epoch_size)
-        )
-        total = sum(
-            len(rows) * learn(actor, optimizer, data, rows) for rows in training[order].split(args.batch_size)
-        )
+        if args.epoch_batches:
+            order = torch.randint(len(training), (epoch_size,))
+        else:
+            order = torch.randperm(epoch_size)
+        batches = training[order].split(args.batch_size)
+        total = sum(len(rows) * learn(actor, optimizer, data, rows) for rows in batches)
         run.step += epoch_size
 
         validation_loss = mean_loss(actor, data, validation)

@@ -1,6 +1,6 @@
 """Deep Q-network (DQN), with switches for double Q, dueling, prioritised replay and n-step returns.
 
-Act greedily on a network's action values, but at random with chance epsilon, and keep every transition. Fit
+Act greedily on a network's action values, but at random with chance epsilon, and store each transition. Fit
 the network to one-step targets on transitions replayed in random order, which breaks their correlation. The
 targets come from a copy of the network that is refreshed only now and then, so that they hold still:
 
@@ -11,10 +11,11 @@ Mnih et al., 2015, "Human-level control through deep reinforcement learning", Na
     python algos/dqn.py --env CartPole-v1
     python algos/dqn.py --env Pendulum-v1 --action-bins 5
 
-Plain DQN is --no-double-q --no-dueling --n-step 1. The paper's setting, for Atari, adds --hidden 512 --huber
---batch-size 32 --buffer-size 1e6 --learning-starts 5e4 --target-every 1e4 --optimizer rmsprop --lr 2.5e-4
---optimizer-kwargs '{"alpha": 0.95, "eps": 0.01, "centered": true}' --no-anneal-lr --epsilon-end 0.1
---exploration-fraction 0.02 --num-envs 1 --total-steps 5e7.
+Three of the extensions are on by default: plain DQN is --no-double-q --no-dueling --n-step 1. The paper's
+setting, for Atari, adds --hidden 512 --huber --batch-size 32 --buffer-size 1e6 --learning-starts 5e4
+--target-every 1e4 --optimizer rmsprop --lr 2.5e-4 --optimizer-kwargs '{"alpha": 0.95, "eps": 0.01,
+"centered": true}' --no-anneal-lr --epsilon-end 0.1 --exploration-fraction 0.02 --num-envs 1 --total-steps
+5e7.
 
 Departures from the paper: vector observations are normalised; a time limit bootstraps; the two dueling
 streams share their hidden layers.

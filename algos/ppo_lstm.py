@@ -192,9 +192,11 @@ def train(args: Args) -> Path:
         rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
         rollout = rollout._replace(reward=reward_normalizer(rollout.reward, rollout.age))
         features, memories = torch.cat(seen), torch.stack(remembered)  # memories[t] is from before step t
+        obs, action = rollout.obs.flatten(0, 1), rollout.action.flatten(0, 1)
+        age, before = rollout.age.flatten(), memories.flatten(0, 1)
 
         with torch.no_grad():
-            old_log_prob, _ = actor.log_prob_and_entropy(features, rollout.action.flatten(0, 1))
+            old_log_prob, _ = actor.log_prob_and_entropy(features, action)
             old_value = critic(features).view_as(rollout.reward)
             next_features, _ = actor.remember(rollout.next_obs.flatten(0, 1), memories[1:].flatten(0, 1))
             next_value = critic(next_features).view_as(rollout.reward)
@@ -204,9 +206,6 @@ def train(args: Args) -> Path:
         target = advantage + old_value
         if args.normalize_advantage:
             advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-        obs, action, age, before = (
-            x.flatten(0, 1) for x in (rollout.obs, rollout.action, rollout.age, memories)
-        )
 
         for chosen in common.minibatches(rows.shape[1], args.batch_size // args.chunk_steps, args.epochs):
             batch = rows[:, chosen]  # [chunk_steps, chunks]

@@ -71,9 +71,9 @@ class QNetwork(nn.Module):
         trunk, inputs = conv_trunk(spaces)
         layers: list[nn.Module] = []
         for layer in trunk:  # a GroupNorm with one group is a LayerNorm over a whole feature map
-            layers += (
-                [layer, nn.GroupNorm(1, layer.out_channels)] if isinstance(layer, nn.Conv2d) else [layer]
-            )
+            layers.append(layer)
+            if isinstance(layer, nn.Conv2d):
+                layers.append(nn.GroupNorm(1, layer.out_channels))
         for width in args.hidden:
             layers += [nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU(inplace=True)]
             inputs = width
