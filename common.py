@@ -125,6 +125,10 @@ def is_atari(env: Env) -> bool:
     )
 
 
+def as_float(reward: Any) -> float:
+    return float(reward if isinstance(reward, float) else np.asarray(reward).item())  # some give an array
+
+
 def episode_seed(stream: str, *key: int) -> int:
     return int(np.random.SeedSequence([SEED_STREAMS.index(stream), *key]).generate_state(1)[0]) // 2
 
@@ -199,7 +203,7 @@ class Spaces:
         else:
             counts = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
             self.choices = np.full(space.shape, counts).ravel().tolist()
-            self.start = getattr(space, "start", 0)
+            self.start = np.asarray(getattr(space, "start", 0))
         if action_bins:
             require(self.action_kind == "Box", f"--action-bins needs a bounded Box of actions, not {space}")
             fits = action_bins >= 2 and action_bins**self.action_size <= 4096
@@ -215,7 +219,8 @@ class Spaces:
         if not isinstance(self.observation_space, Box):
             obs = gym.spaces.flatten(self.observation_space, obs)
         x: Array = np.array(obs, self.obs_dtype)
-        return (x.transpose(2, 0, 1) if self.image and self.channels_last else x).reshape(self.obs_shape)
+        x = x.transpose(2, 0, 1) if self.image and self.channels_last else x
+        return x if x.shape == self.obs_shape else x.reshape(self.obs_shape)
 
     def decode(self, actions: Array) -> Array:
         """A batch of the network's actions, as members of the action space."""
@@ -261,7 +266,7 @@ class Episode:
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool]:
         obs, reward, terminated, truncated, self.info = self.env.step(action)
-        self.obs, reward = self.spaces.encode(obs), float(np.asarray(reward).item())
+        self.obs, reward = self.spaces.encode(obs), as_float(reward)
         self.total += reward
         self.length += 1
         return self.obs, reward, bool(terminated), bool(terminated or truncated)
@@ -285,8 +290,9 @@ class Envs:
         action = action.numpy(force=True) if isinstance(action, Tensor) else action
         run.check_finite("action", action)
         decoded = run.spaces.decode(action)
-        for episode, row in zip(episodes, decoded, strict=True):
-            episode.actions += row.tobytes()
+        record, size = decoded.tobytes(), decoded.nbytes // len(episodes)
+        for index, episode in enumerate(episodes):
+            episode.actions += record[index * size : (index + 1) * size]
         results = map(Episode.step, episodes, run.spaces.split(decoded))
         observations, rewards, terminated, ended = zip(*results, strict=True)
         run.step += len(episodes)
@@ -458,7 +464,7 @@ class Replay:
             self.finals.pop(slot, None)
             if steps == 0:
                 self.finals[slot] = frame[slot].copy()
-        newest = np.s_[:, -1] if self.depth > 1 else np.s_[:, :]
+        newest = np.s_[:, -1] if self.depth > 1 else ...
         frame[here], frame[ahead] = step.obs[newest], step.next_obs[newest]
         action[here], reward[here], terminated[here] = step.action, step.reward, step.terminated
         age[here], age[ahead] = step.age, step.age + 1
@@ -479,7 +485,7 @@ class Replay:
             discount[grows] *= self.gamma
         last, after = last % self.slots, (last + self.num_envs) % self.slots
         obs, next_obs = self.observations(first, age[first]), self.observations(after, age[last] + 1)
-        for row in np.flatnonzero(age[after] == 0):
+        for row in (age[after] == 0).nonzero()[0].tolist():
             next_obs[(row, -1) if self.depth > 1 else row] = self.finals[after[row]]
         fields = obs, action[first], total, next_obs, discount * ~terminated[last]
         return Batch._make([*(torch.from_numpy(field).to(self.device) for field in fields), indices])
@@ -1015,7 +1021,7 @@ def play(env: Env, policy: Any, seed: int) -> Iterator[tuple[Any, Any, float, An
         if length == LONGEST_EPISODE and not (terminated or isinstance(layer, gym.wrappers.TimeLimit)):
             say(f"An episode was cut off after {length:,} steps; --max-episode-steps sets another limit.")
             truncated = True
-        yield obs, action, float(np.asarray(reward).item()), next_obs, bool(terminated), bool(truncated)
+        yield obs, action, as_float(reward), next_obs, bool(terminated), bool(truncated)
         if terminated or truncated:
             return
         obs = next_obs
@@ -1147,9 +1153,11 @@ class Run:
         )
 
     def check_finite(self, name: str, value: Array | float) -> None:
-        if isinstance(value, np.ndarray):  # a sum is the quickest test, and float64 cannot overflow here
-            value = value.sum(dtype=np.float64) if value.dtype.kind == "f" else 0
-        if not math.isfinite(value):
+        if isinstance(value, np.ndarray):  # on a small array, counting is quicker than all()
+            finite = value.dtype.kind != "f" or np.count_nonzero(np.isfinite(value)) == value.size
+        else:
+            finite = math.isfinite(value)
+        if not finite:
             raise RunFailed(f"non-finite {name} at step {self.step}; any last.pt is the last good checkpoint")
 
     def log(self, **metrics: Tensor | float) -> None:
