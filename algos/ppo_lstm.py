@@ -76,7 +76,7 @@ class Actor(nn.Module):
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
-        self.lstm = nn.LSTMCell(spaces.obs_size, args.memory_size)
+        self.lstm = nn.LSTM(spaces.obs_size, args.memory_size)
         self.feature_size = spaces.obs_size + args.memory_size
         self.net = mlp(self.feature_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
         self.log_std = nn.Parameter(torch.zeros(spaces.action_size)) if spaces.continuous else None
@@ -85,21 +85,25 @@ class Actor(nn.Module):
 
     def reset(self) -> None:
         """Forget the episode that `best_action` has seen so far."""
-        self.memory = self.lstm.weight_hh.new_zeros(1, 2 * self.lstm.hidden_size)
+        self.memory = torch.zeros(2, 1, self.lstm.hidden_size)
 
     def remember(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """One step: features for actor and critic, and the new memory, [batch, 2 * memory_size]."""
+        """Features for actor and critic, [steps, batch, ...] like `obs`, and the memory after the last step.
+
+        A memory is the LSTM's output and its cell, [2, batch, memory_size].
+        """
         obs = self.normalizer(obs)
-        output, cell = self.lstm(obs, memory.chunk(2, -1))
-        return torch.cat([obs, output], -1), torch.cat([output, cell], -1)
+        output, last = self.lstm(obs, memory.chunk(2))
+        return torch.cat([obs, output], -1), torch.cat(last)
 
     def unroll(self, obs: Tensor, age: Tensor, memory: Tensor) -> Tensor:
-        """The features of consecutive steps, [steps, batch, ...], given the memory before the first."""
+        """The same features where episodes start on the way. Each stretch between starts is one call."""
+        starts = [t for t, start in enumerate((age == 0).any(1).tolist()) if start and t > 0]
         features = []
-        for step_obs, continues in zip(obs, age[..., None] > 0, strict=True):
-            step_features, memory = self.remember(step_obs, memory * continues)
-            features.append(step_features)
-        return torch.stack(features)
+        for stretch, ages in zip(obs.tensor_split(starts), age.tensor_split(starts), strict=True):
+            stretch_features, memory = self.remember(stretch, memory * (ages[0, :, None] > 0))
+            features.append(stretch_features)
+        return torch.cat(features)
 
     def forward(self, features: Tensor) -> Tensor:
         """The means or the logits, [batch, action_size]."""
@@ -107,10 +111,12 @@ class Actor(nn.Module):
         return output
 
     def most_likely(self, logits: Tensor) -> Tensor:
+        if len(self.choices) == 1:  # the usual case, in a third of the time
+            return logits.argmax(-1, keepdim=True)
         return torch.stack([part.argmax(-1) for part in logits.split_with_sizes(self.choices, -1)], -1)
 
     def best_action(self, obs: Tensor) -> Tensor:
-        features, self.memory = self.remember(obs, self.memory.to(obs.device))
+        [features], self.memory = self.remember(obs[None], self.memory.to(obs.device))
         return self.most_likely(self(features)) if self.log_std is None else self.forward(features)
 
     def sample(self, features: Tensor) -> Tensor:
@@ -166,7 +172,7 @@ def train(args: Args) -> Path:
     parameters = [*actor.parameters(), *critic.parameters()]
     optimizer = common.make_optimizer(args.optimizer, parameters, args.optimizer_kwargs, lr=args.lr, eps=1e-5)
     reward_normalizer = common.RewardNormalizer(args.num_envs, args.gamma, args.normalize_reward)
-    memory = torch.zeros(args.num_envs, 2 * args.memory_size, device=run.device)
+    memory = torch.zeros(2, args.num_envs, args.memory_size, device=run.device)
     state = {
         "envs": envs,
         "actor": actor,
@@ -184,21 +190,21 @@ def train(args: Args) -> Path:
         steps, seen, remembered = [], [], [memory.clone()]
         with torch.inference_mode():
             for _ in range(args.rollout_steps):
-                memory[envs.age == 0] = 0
-                features, memory[:] = actor.remember(envs.obs, memory)
+                memory[:, envs.age == 0] = 0
+                [features], memory[:] = actor.remember(envs.obs[None], memory)
                 steps.append(envs.step(actor.sample(features)))
                 seen.append(features)
                 remembered.append(memory.clone())
         rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
         rollout = rollout._replace(reward=reward_normalizer(rollout.reward, rollout.age))
-        features, memories = torch.cat(seen), torch.stack(remembered)  # memories[t] is from before step t
         obs, action = rollout.obs.flatten(0, 1), rollout.action.flatten(0, 1)
-        age, before = rollout.age.flatten(), memories.flatten(0, 1)
+        features, age = torch.cat(seen), rollout.age.flatten()
+        before, after = torch.cat(remembered[:-1], 1), torch.cat(remembered[1:], 1)  # each step's memories
 
         with torch.no_grad():
             old_log_prob, _ = actor.log_prob_and_entropy(features, action)
             old_value = critic(features).view_as(rollout.reward)
-            next_features, _ = actor.remember(rollout.next_obs.flatten(0, 1), memories[1:].flatten(0, 1))
+            next_features, _ = actor.remember(rollout.next_obs.flatten(0, 1)[None], after)
             next_value = critic(next_features).view_as(rollout.reward)
         advantage = common.gae(rollout, old_value, next_value, args.gamma, args.gae_lambda)
         rows = chunks(torch.arange(len(features)).view_as(advantage), args.chunk_steps)  # of the flat rollout
@@ -209,7 +215,7 @@ def train(args: Args) -> Path:
 
         for chosen in common.minibatches(rows.shape[1], args.batch_size // args.chunk_steps, args.epochs):
             batch = rows[:, chosen]  # [chunk_steps, chunks]
-            features = actor.unroll(obs[batch], age[batch], before[batch[0]]).flatten(0, 1)
+            features = actor.unroll(obs[batch], age[batch], before[:, batch[0]]).flatten(0, 1)
             batch = batch.flatten()
             log_prob, entropy = actor.log_prob_and_entropy(features, action[batch])
             ratio = (log_prob - old_log_prob[batch]).exp()

@@ -50,7 +50,7 @@ def value_of_the_one_state(state):
     actor, critic = state["actor"], state["critic"]
     if "critic_optimizer" in state:
         return critic(obs, actor.best_action(obs)).mean()
-    return critic(actor.remember(obs, actor.memory)[0] if "memory" in state else obs).mean()
+    return critic(actor.remember(obs[None], actor.memory)[0] if "memory" in state else obs).mean()
 
 
 @pytest.mark.parametrize(

@@ -76,13 +76,23 @@ def test_the_kl_limit_ends_an_update(tmp_path, monkeypatch):
 def test_memory_is_wiped_at_an_episodes_start_and_by_reset():
     actor = ppo_lstm.Actor(spaces_of(Box(-1, 1, (1,))), ppo_lstm.Args(memory_size=4))
     obs = torch.ones(4, 1, 2)
-    features = actor.unroll(obs, tensor([[0], [1], [0], [1]]), torch.randn(1, 8))
+    features = actor.unroll(obs, tensor([[0], [1], [0], [1]]), torch.randn(2, 1, 4))
     assert torch.equal(features[:2], features[2:])
     assert not torch.equal(features[0], features[1])
 
     first, second = actor.best_action(obs[0]), actor.best_action(obs[0])
     actor.reset()
     assert first == actor.best_action(obs[0]) != second
+
+
+def test_one_copys_new_episode_leaves_the_others_memories():
+    actor = ppo_lstm.Actor(spaces_of(Box(-1, 1, (1,))), ppo_lstm.Args(memory_size=4))
+    obs, memory = torch.randn(4, 2, 2), torch.randn(2, 2, 4)
+    features = actor.unroll(obs, tensor([[5, 7], [6, 8], [0, 9], [1, 10]]), memory)
+    undisturbed, _ = actor.remember(obs, memory)
+    restarted, _ = actor.remember(obs[2:], torch.zeros_like(memory))
+    torch.testing.assert_close(features[:, 1], undisturbed[:, 1])
+    torch.testing.assert_close(features[:, 0], torch.cat([undisturbed[:2, 0], restarted[:, 0]]))
 
 
 def test_the_manuals_edit_resumes_exactly(tmp_path, monkeypatch):
