@@ -68,10 +68,25 @@ def random_dataset(env_id, env_kwargs):
     return file.name
 
 
+def fields(name):
+    return {field.name: field for field in dataclasses.fields(script(name).Args)}
+
+
+def switches(name):
+    """Flags that turn each of the script's own options away from its default."""
+    own = {key: field for key, field in fields(name).items() if key not in vars(common.RunArgs())}
+    flags = {key: not field.default for key, field in own.items() if field.type is bool}
+    others = {"num_envs": 3, "n_step": 3, "noise": "ou", "tau": 0.5, "target_every": 7, "renorm_after": 3}
+    others |= {"gradient_steps": 2, "entropy_coef": 0.01, "value_clip": 0.1, "buffer_size": 40}
+    others |= {"dropout": 0.5}
+    for key in ("lr_find", "freeze_trunk", "balance"):  # these need other flags or environments
+        flags.pop(key, None)
+    return flags | {key: value for key, value in others.items() if key in own}
+
+
 def tiny_flags(name, **overrides):
     args = script(name).Args
-    fields = {field.name for field in dataclasses.fields(args)}
-    flags = {key: value for key, value in TINY.items() if key in fields} | overrides
+    flags = {key: value for key, value in TINY.items() if key in fields(name)} | overrides
     if name == "bc" and "data" not in flags:
         env_kwargs = json.dumps(common.plain(flags.get("env_kwargs", {})))
         flags["data"] = random_dataset(flags.get("env", args.env), env_kwargs)

@@ -1,7 +1,6 @@
 """What every script in algos/ promises: flags, the run folder, spaces, seeds, resuming and errors."""
 
 import ast
-import dataclasses
 import itertools
 import math
 import re
@@ -27,6 +26,7 @@ from support import (
     contents,
     crash_at,
     curves,
+    fields,
     outcome,
     read_json,
     refusal,
@@ -34,6 +34,7 @@ from support import (
     rows,
     sampled,
     script,
+    switches,
     tiny_env,
     tiny_flags,
     train,
@@ -49,10 +50,6 @@ import common
 every_script = pytest.mark.parametrize("name", SCRIPTS)
 online_scripts = pytest.mark.parametrize("name", ONLINE_SCRIPTS)
 WATCHED = {"eval_every": 32, "eval_episodes": 2, "checkpoint_every": 32, "keep_every": 48, "log_every": 16}
-
-
-def fields(name):
-    return {field.name: field for field in dataclasses.fields(script(name).Args)}
 
 
 def copies(name):
@@ -406,18 +403,6 @@ def test_a_run_that_keeps_crashing_ends_as_one_that_never_did(name, finished, fo
     best, whole_best = (support.comparable(checkpoint(run, "best.pt")) for run in (folder, whole))
     assert best == whole_best
     assert support.steps_on_curves(folder) == support.steps_on_curves(whole)
-
-
-def switches(name):
-    """Flags that turn each of the script's own options away from its default."""
-    own = {key: field for key, field in fields(name).items() if key not in vars(common.RunArgs())}
-    flags = {key: not field.default for key, field in own.items() if field.type is bool}
-    others = {"num_envs": 3, "n_step": 3, "noise": "ou", "tau": 0.5, "target_every": 7, "renorm_after": 3}
-    others |= {"gradient_steps": 2, "entropy_coef": 0.01, "value_clip": 0.1, "buffer_size": 40}
-    others |= {"dropout": 0.5}
-    for key in ("lr_find", "freeze_trunk", "balance"):  # these need other flags or environments
-        flags.pop(key, None)
-    return flags | {key: value for key, value in others.items() if key in own}
 
 
 @every_script
