@@ -10,9 +10,17 @@ returns, which the network fits for a few epochs:
 Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning", https://arxiv.org/abs/2407.04811
 
     python algos/pqn.py --env CartPole-v1
+    python algos/pqn.py --env MinAtar/Breakout-v0 --total-steps 1e6 --num-envs 128 --rollout-steps 32 \\
+        --epochs 2 --hidden 128 --lr 1e-3 --q-lambda 0.65 --epsilon-end 0.05 --exploration-fraction 0.1 \\
+        --no-normalize-reward
+
+The paper's setting, for Atari, is --total-steps 1e7 --num-envs 128 --rollout-steps 32 --epochs 2 --batch-size
+128 --hidden 512 --lr 2.5e-4 --no-anneal-lr --q-lambda 0.65 --epsilon-end 0.001 --exploration-fraction 0.1
+--no-normalize-reward.
 
 Departures from the paper: Adam in place of RAdam; a time limit bootstraps; a convolution's output is
-normalised as a whole, not pixel by pixel.
+normalised as a whole, not pixel by pixel. Rewards are normalised, which keeps the values near the unit size
+of the features that LayerNorm gives.
 """
 
 import sys
@@ -33,21 +41,22 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 150_000  # environment steps, summed over all copies
+    total_steps: common.Size = 300_000  # environment steps, summed over all copies
     num_envs: common.Size = 32  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
-    rollout_steps: common.Size = 32  # steps of each copy in a rollout
+    rollout_steps: common.Size = 64  # steps of each copy in a rollout
     epochs: common.Size = 4  # passes over each rollout
-    batch_size: common.Size = 128  # samples in one gradient step
-    hidden: common.Sizes = (128, 128)  # widths of the hidden layers
-    lr: common.NonNegative = 5e-4  # learning rate
+    batch_size: common.Size = 256  # samples in one gradient step
+    hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    lr: common.NonNegative = 2e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
-    q_lambda: common.Fraction = 0.9  # 0 for one-step targets, 1 for the rollout's own returns
+    q_lambda: common.Fraction = 0.8  # 0 for one-step targets, 1 for the rollout's own returns
     max_grad_norm: common.Positive = 10.0  # longer gradients are scaled down to this norm
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
-    epsilon_end: common.Fraction = 0.02  # and once it has fallen
-    exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
+    epsilon_end: common.Fraction = 0.1  # and once it has fallen
+    exploration_fraction: common.Fraction = 0.4  # share of the run over which it falls
+    normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
 
 
 def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
@@ -116,7 +125,13 @@ def train(args: Args) -> Path:
     q_network = QNetwork(run.spaces, args).to(run.device)
     parameters = [*q_network.parameters()]
     optimizer = torch.optim.Adam(parameters, lr=args.lr, fused=True)
-    state = {"envs": envs, "q_network": q_network, "optimizer": optimizer}
+    reward_normalizer = common.RewardNormalizer(args.num_envs, args.gamma, args.normalize_reward)
+    state = {
+        "envs": envs,
+        "q_network": q_network,
+        "optimizer": optimizer,
+        "reward_normalizer": reward_normalizer,
+    }
 
     for progress in run.iterations(state, policy=q_network):
         if args.anneal_lr:
@@ -125,6 +140,7 @@ def train(args: Args) -> Path:
 
         steps = [envs.step(epsilon_greedy(q_network, envs.obs, epsilon)) for _ in range(args.rollout_steps)]
         rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
+        rollout = rollout._replace(reward=reward_normalizer(rollout.reward, rollout.age))
         obs, action = rollout.obs.flatten(0, 1), rollout.action.flatten(0, 1)
         with torch.no_grad():
             next_q = torch.stack([q_network(next_obs).amax(-1) for next_obs in rollout.next_obs])
