@@ -14,7 +14,7 @@ Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning", https://a
         --epochs 2 --hidden 128 --lr 1e-3 --q-lambda 0.65 --epsilon-end 0.05 --exploration-fraction 0.1 \\
         --no-normalize-reward
 
-The paper's setting, for Atari, is --total-steps 1e7 --num-envs 128 --rollout-steps 32 --epochs 2 --batch-size
+Its authors' setting for Atari is --total-steps 1e7 --num-envs 128 --rollout-steps 32 --epochs 2 --batch-size
 128 --hidden 512 --lr 2.5e-4 --no-anneal-lr --q-lambda 0.65 --epsilon-end 0.001 --exploration-fraction 0.1
 --no-normalize-reward.
 
