@@ -796,8 +796,8 @@ class RunArgs:
     run_dir: Location = None  # by default a new folder under runs/; the same command continues it
     resume: Location = None  # a run folder to continue with its saved flags
     exact_resume: bool = True  # rebuild unfinished episodes on resume by repeating their actions
-    eval_every: Count = 50_000  # steps between evaluations; 0 leaves only the final one
-    eval_episodes: Count = 10  # episodes in an evaluation; 0 for none at all
+    eval_every: Count = 100_000  # steps between evaluations; 0 leaves only the final one
+    eval_episodes: Count = 8  # episodes in an evaluation; 0 for none at all
     checkpoint_every: Count = 10_000  # steps between writes of last.pt; 0 for the start and end only
     keep_every: Count = 0  # steps between kept snapshots of the policy, step-N.pt; 0 for none
     log_every: Size = 1_000  # steps between points on the loss curves
