@@ -1148,9 +1148,8 @@ class Run:
         """
         if not every or self.step < after:
             return range(0)
-        return range(
-            max(self.previous_step - after, 0) // every * times, (self.step - after) // every * times
-        )
+        paid = (self.previous_step - after) // every if self.previous_step > after else 0
+        return range(paid * times, (self.step - after) // every * times)
 
     def check_finite(self, name: str, value: Array | float) -> None:
         if isinstance(value, np.ndarray):  # on a small array, counting is quicker than all()

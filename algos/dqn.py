@@ -126,8 +126,9 @@ def epsilon_greedy(q_network: QNetwork, obs: Tensor, epsilon: float) -> Tensor:
 def td_target(batch: common.Batch, q_network: QNetwork, target_network: QNetwork, double_q: bool) -> Tensor:
     """[batch]. One network that both picks and values the next action overrates it; double Q uses two."""
     next_q: Tensor = target_network(batch.next_obs)
-    next_action = q_network.best_action(batch.next_obs) if double_q else next_q.argmax(-1)
-    return batch.reward + batch.discount * next_q.gather(-1, next_action[:, None]).squeeze(-1)
+    if double_q:
+        next_q = next_q.gather(-1, q_network.best_action(batch.next_obs)[:, None])
+    return batch.reward + batch.discount * next_q.amax(-1)
 
 
 def td_loss(q: Tensor, target: Tensor, weight: Tensor, huber: bool) -> Tensor:
