@@ -86,6 +86,7 @@ class Actor(nn.Module):
     def reset(self) -> None:
         """Forget the episode that `best_action` has seen so far."""
         self.memory = torch.zeros(2, 1, self.lstm.hidden_size)
+        self.lstm.flatten_parameters()  # cuDNN wants them in one block, which copying the actor undoes
 
     def remember(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """Features for actor and critic, [steps, batch, ...] like `obs`, and the memory after the last step.
