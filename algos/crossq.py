@@ -84,7 +84,7 @@ class BatchRenorm(nn.Module):
         if self.training and self.batches.add_(1) > self.warm_up:
             with torch.no_grad():  # Ioffe's r and d count as constants
                 mean, std = x.mean(0), (self.var + self.eps).sqrt()
-                r = (((x - mean).square().mean(0) + self.eps).sqrt() / std).clamp(1 / 3, 3)
+                r = (((x - mean).square_().mean(0) + self.eps).sqrt() / std).clamp(1 / 3, 3)
                 d = ((mean - self.mean) / std).clamp(-5, 5)
             weight, bias = weight * r, bias + weight * d
         return nn.functional.batch_norm(
