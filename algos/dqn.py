@@ -11,7 +11,7 @@ Mnih et al., 2015, "Human-level control through deep reinforcement learning", Na
     python algos/dqn.py --env CartPole-v1
     python algos/dqn.py --env Pendulum-v1 --action-bins 5
     python algos/dqn.py --env MinAtar/Breakout-v0 --total-steps 1e6 --num-envs 64 --train-every 64 \\
-        --hidden 128 --lr 1e-3 --buffer-size 1e5 --learning-starts 5e3 --n-step 3
+        --hidden 128 --lr 2e-3 --buffer-size 1e5 --learning-starts 5e3 --n-step 3 --epsilon-end 0.1
 
 Three of the extensions are on by default: plain DQN is --no-double-q --no-dueling --n-step 1. The paper's
 setting, for Atari, adds --hidden 512 --huber --batch-size 32 --buffer-size 1e6 --learning-starts 5e4
