@@ -9,8 +9,8 @@ probability ratio r leaves 1. Clipping r removes the reward for drifting far, so
 Schulman et al., 2017, "Proximal Policy Optimization Algorithms", https://arxiv.org/abs/1707.06347
 
     python algos/ppo.py --env Pendulum-v1
-    python algos/ppo.py --env MinAtar/Breakout-v0 --total-steps 1e6 --num-envs 64 --rollout-steps 32 \\
-        --epochs 2 --batch-size 512 --hidden 128 --entropy-coef 0.01 --lr 4e-3
+    python algos/ppo.py --env MinAtar/Breakout-v0 --total-steps 1e6 --num-envs 128 --rollout-steps 64 \\
+        --epochs 4 --batch-size 1024 --hidden 64 --entropy-coef 0.03 --lr 1e-2
 
 Departures from the paper: observations, rewards and advantages are normalised, weights start orthogonal and
 gradients are clipped; a time limit bootstraps; actor and critic share no layers, on images either.
