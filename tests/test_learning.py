@@ -5,7 +5,7 @@ from support import SCRIPTS, read_json, script
 
 from benchmarks import evaluate
 
-SOLVED = {"CartPole-v1": 475, "Pendulum-v1": -200}
+SOLVED = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200}
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +19,10 @@ def solves(name, folder, **flags):
 @pytest.mark.parametrize("name", [name for name in SCRIPTS if name != "bc"])
 def test_the_default_command_solves_its_environment(name, tmp_path):
     assert solves(name, tmp_path)
+
+
+def test_pqn_solves_a_task_whose_values_are_far_from_unit_size(tmp_path):
+    assert solves("pqn", tmp_path, env="Acrobot-v1")
 
 
 def test_a_clone_of_recorded_episodes_solves_it_too(tmp_path):
