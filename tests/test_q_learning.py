@@ -109,3 +109,11 @@ def test_returns_outside_the_support_are_warned_of_once(v_max, warnings, tmp_pat
 def test_q_lambda(ends, expected):
     returns = pqn.lambda_returns(rollout_of([1, 1, 1], **ends), tensor([[2.0], [4], [8]]), gamma=0.5, lam=0.5)
     assert close(returns[:, 0], expected)
+
+
+@pytest.mark.parametrize("normalized", [True, False])
+def test_pqn_divides_rewards_by_the_spread_of_their_discounted_sum(normalized, tmp_path, monkeypatch):
+    calls = spy(monkeypatch, pqn, "lambda_returns")
+    train("pqn", tmp_path, env="Acrobot-v1", total_steps=16, gamma=1, normalize_reward=normalized)
+    spread = math.sqrt(63 / 12) if normalized else 1  # of the sums -1, -2, ..., -8
+    assert calls[0][0][0].reward.unique().tolist() == [pytest.approx(-1 / spread)]
