@@ -112,7 +112,7 @@ class Actor(nn.Module):
         return output
 
     def most_likely(self, logits: Tensor) -> Tensor:
-        if len(self.choices) == 1:  # the usual case, in a third of the time
+        if len(self.choices) == 1:  # the usual case, which is quicker without splitting and stacking
             return logits.argmax(-1, keepdim=True)
         return torch.stack([part.argmax(-1) for part in logits.split_with_sizes(self.choices, -1)], -1)
 
