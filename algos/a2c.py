@@ -40,6 +40,7 @@ class Args(common.RunArgs):
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     rollout_steps: common.Size = 8  # steps of each copy in a rollout
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
     lr: common.NonNegative = 1e-3  # the actor's learning rate
     critic_lr: common.NonNegative = 1e-3  # the critic's
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
@@ -73,7 +74,8 @@ class Actor(nn.Module):
         super().__init__()
         self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
         self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
-        self.log_std = nn.Parameter(torch.zeros(spaces.action_size)) if spaces.continuous else None
+        log_std = torch.full([spaces.action_size], math.log(args.initial_std))
+        self.log_std = nn.Parameter(log_std) if spaces.continuous else None
 
     def forward(self, obs: Tensor) -> Tensor:
         """The logits or the means, [..., action_size]."""

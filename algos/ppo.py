@@ -41,6 +41,7 @@ class Args(common.RunArgs):
     epochs: common.Size = 10  # passes over each rollout
     batch_size: common.Size = 256  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
     lr: common.NonNegative = 2e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     optimizer: common.OptimizerName = "adam"  # the paper's is Adam
@@ -93,7 +94,8 @@ class Actor(nn.Module):
         super().__init__()
         self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs and not spaces.image)
         self.net = network(spaces, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
-        self.log_std = nn.Parameter(torch.zeros(spaces.action_size)) if spaces.continuous else None
+        log_std = torch.full([spaces.action_size], math.log(args.initial_std))
+        self.log_std = nn.Parameter(log_std) if spaces.continuous else None
         self.choices = spaces.choices
 
     def forward(self, obs: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ class Args(common.RunArgs):
     batch_size: common.Size = 256  # samples in one gradient step
     memory_size: common.Size = 32  # width of the LSTM
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
     lr: common.NonNegative = 2e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     optimizer: common.OptimizerName = "adam"  # the paper's is Adam
@@ -79,7 +80,8 @@ class Actor(nn.Module):
         self.lstm = nn.LSTM(spaces.obs_size, args.memory_size)
         self.feature_size = spaces.obs_size + args.memory_size
         self.net = mlp(self.feature_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
-        self.log_std = nn.Parameter(torch.zeros(spaces.action_size)) if spaces.continuous else None
+        log_std = torch.full([spaces.action_size], math.log(args.initial_std))
+        self.log_std = nn.Parameter(log_std) if spaces.continuous else None
         self.choices = spaces.choices
         self.reset()
 

@@ -37,6 +37,7 @@ class Args(common.RunArgs):
     env: str = "CartPole-v1"  # a Gymnasium id, or module:name
     total_steps: common.Size = 60_000  # environment steps, summed over all copies
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
     lr: common.NonNegative = 3e-3  # the actor's learning rate
     critic_lr: common.NonNegative = 3e-3  # the critic's
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
@@ -65,7 +66,8 @@ class Actor(nn.Module):
         super().__init__()
         self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
         self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
-        self.log_std = nn.Parameter(torch.zeros(spaces.action_size)) if spaces.continuous else None
+        log_std = torch.full([spaces.action_size], math.log(args.initial_std))
+        self.log_std = nn.Parameter(log_std) if spaces.continuous else None
 
     def forward(self, obs: Tensor) -> Tensor:
         """The logits or the means, [..., action_size]."""

@@ -40,6 +40,7 @@ class Args(common.RunArgs):
     num_envs: common.Size = 16  # copies of the environment
     rollout_steps: common.Size = 128  # steps of each copy in a rollout
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
     max_kl: common.Positive = 0.02  # the bound on each step's mean KL divergence
     cg_steps: common.Size = 10  # iterations of conjugate gradient
     damping: common.NonNegative = 0.1  # added to the Fisher matrix's diagonal
@@ -73,7 +74,8 @@ class Actor(nn.Module):
         super().__init__()
         self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
         self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
-        self.log_std = nn.Parameter(torch.zeros(spaces.action_size)) if spaces.continuous else None
+        log_std = torch.full([spaces.action_size], math.log(args.initial_std))
+        self.log_std = nn.Parameter(log_std) if spaces.continuous else None
 
     def forward(self, obs: Tensor) -> Tensor:
         """The logits or the means, [..., action_size]."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from mathematics import close, rollout_of, spaces_of, spy
-from support import train
+from support import script, train
 from torch import distributions, tensor
 from torch.func import functional_call, jacrev
 
@@ -39,6 +39,12 @@ def test_the_written_out_distributions_are_torchs(space):
     assert close(actor.log_prob(output, action), torchs(actor, output).log_prob(action))
     assert close(actor.entropy(output), torchs(actor, output).entropy()[0])
     assert close(-actor.log_prob(output, action).mean(), actor.entropy(output), 0.03)
+
+
+@pytest.mark.parametrize("name", ["reinforce", "actor_critic", "a2c", "trpo", "ppo", "ppo_lstm"])
+def test_a_gaussian_policy_starts_with_the_spread_asked_for(name):
+    actor = script(name).Actor(spaces_of(Box(-1, 1, (2,))), script(name).Args(initial_std=0.25))
+    assert close(actor.log_std.exp(), [0.25, 0.25])
 
 
 def test_discounted_returns():
