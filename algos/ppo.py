@@ -9,6 +9,7 @@ probability ratio r leaves 1. Clipping r removes the reward for drifting far, so
 Schulman et al., 2017, "Proximal Policy Optimization Algorithms", https://arxiv.org/abs/1707.06347
 
     python algos/ppo.py --env Pendulum-v1
+    python algos/ppo.py --env Walker2d-v4 --total-steps 1e6 --lr 8e-4
     python algos/ppo.py --env MinAtar/Breakout-v0 --total-steps 1e6 --num-envs 128 --rollout-steps 64 \\
         --epochs 4 --batch-size 1024 --hidden 64 --entropy-coef 0.03 --lr 1e-2
 

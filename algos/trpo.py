@@ -10,6 +10,7 @@ holds:
 Schulman et al., 2015, "Trust Region Policy Optimization", https://arxiv.org/abs/1502.05477
 
     python algos/trpo.py --env Pendulum-v1
+    python algos/trpo.py --env Walker2d-v4 --total-steps 1e6 --lr 1e-3 --epochs 5 --gae-lambda 0.95
 
 Departures from the paper: advantages come from GAE and a critic fitted by Adam, not from raw returns;
 observations, rewards and advantages are normalised; a time limit bootstraps.
