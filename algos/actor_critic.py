@@ -12,8 +12,8 @@ Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", section 13.5
     python algos/actor_critic.py --env InvertedPendulum-v5
 
 Departures from the book: Adam, on one step of each of several copies unless --num-envs 1; no gamma^t unless
---discount-gradient, as it all but ignores late steps; observations are normalised; a time
-limit bootstraps.
+--discount-gradient, as it all but ignores late steps; observations are normalised; a time limit
+bootstraps.
 """
 
 import math
