@@ -896,7 +896,8 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch wraps a full disk's OSError in a RuntimeError
-        raise RunFailed(f"cannot write {path}, which is unchanged: {error.__context__ or error}") from error
+        reason = error if isinstance(error, OSError) else error.__context__ or error
+        raise RunFailed(f"cannot write {path}, which is unchanged: {reason}") from error
     finally:
         with suppress(OSError):
             partial.unlink()

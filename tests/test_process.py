@@ -135,6 +135,21 @@ def test_a_full_disk_leaves_the_previous_checkpoint(size, folder):
     assert "Traceback" not in output, output
 
 
+def test_a_failed_write_gives_the_systems_reason_wherever_the_disk_fills(tmp_path):
+    path, tensors = tmp_path / "last.pt", [torch.zeros(size) for size in (10, 3000, 10, 500, 10)]
+    save = functools.partial(torch.save, tensors)
+    common.write_atomically(path, save)
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for size in range(0, len(before), 100):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            with pytest.raises(common.RunFailed, match="File too large"):
+                common.write_atomically(path, save)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+
+
 def test_a_disk_that_only_the_curves_have_filled_stops_the_run(folder):
     flags = typed_walk("ppo", folder, **tiny_env("ppo", "Match"), total_steps=20_000, rollout_steps=500)
     code, output = run("ppo", [*flags, "--batch-size", "1000"], 0, functools.partial(limit_files, 60_000))
