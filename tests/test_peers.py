@@ -1,0 +1,118 @@
+"""From the same weights, batches and noise, SAC and CrossQ learn what Stable-Baselines3's versions learn."""
+
+import copy
+import math
+from unittest import mock
+
+import pytest
+import support
+import torch
+from torch.nn.utils import parameters_to_vector
+
+import common
+
+sb3 = pytest.importorskip("stable_baselines3")
+sb3_contrib = pytest.importorskip("sb3_contrib")
+
+ENV, WIDTHS, BATCH_SIZE, LR = "HalfCheetah-v5", [32, 32], 256, 1e-3
+UPDATES = 10  # few, because Adam magnifies rounding: by 60, that alone can move CrossQ's weights by 2%
+TOLERANCE = 0.01  # of the distance that the weights travel
+
+
+def fixed_noise(shape, **_):
+    """The two libraries draw their noise in different orders, so every draw is the same."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def exact_log_prob(squashed, action, unsquashed):
+    """Theirs adds 1e-6 inside the logarithm of tanh's slope, which matters for actions near a bound."""
+    log_slope = torch.distributions.TanhTransform().log_abs_det_jacobian(unsquashed, action)
+    return (squashed.distribution.log_prob(unsquashed) - log_slope).sum(-1)
+
+
+def unbiased_batch_norm(x, mean, var, weight, bias, training, momentum, eps):
+    """sb3-contrib divides a batch's variance by n - 1, where torch and Ioffe divide by n."""
+    if training:
+        mean.lerp_(x.detach().mean(0), momentum)
+        var.lerp_(x.detach().var(0), momentum)
+        mean, var = x.mean(0), x.var(0)
+    return (x - mean) / (var + eps).sqrt() * weight + bias
+
+
+def train_ours(name, folder, **flags):
+    """The script's state before and after training, and the batches that it drew."""
+    states, batches, iterations, sample = [], [], common.Run.iterations, common.Replay.sample
+
+    def spy_on_state(run, state, **kwargs):
+        states.extend([{key: copy.deepcopy(state[key]) for key in ("actor", "critic")}, state])
+        return iterations(run, state, **kwargs)
+
+    def spy_on_batches(*args):
+        batches.append(sample(*args))
+        return batches[-1]
+
+    flags |= {"env": ENV, "hidden": tuple(WIDTHS), "batch_size": BATCH_SIZE, "lr": LR, "critic_lr": LR}
+    flags |= {"total_steps": 500 + UPDATES, "learning_starts": 500, "train_every": 1, "buffer_size": 1000}
+    with (
+        mock.patch.object(common.Run, "iterations", spy_on_state),
+        mock.patch.object(common.Replay, "sample", spy_on_batches),
+        mock.patch.object(torch, "randn_like", lambda like: fixed_noise(like.shape)),
+    ):
+        support.train(name, folder, **flags)
+    assert len(batches) == UPDATES
+    return *states, batches
+
+
+def train_theirs(model, batches):
+    samples = [
+        sb3.common.type_aliases.ReplayBufferSamples(
+            b.obs, b.action, b.next_obs, torch.tensor(0), b.reward[:, None], b.discount[:, None]
+        )
+        for b in batches
+    ]
+    model.set_logger(sb3.common.logger.Logger(None, []))
+    with (
+        mock.patch.object(model.replay_buffer, "sample", side_effect=samples),
+        mock.patch.object(type(model.actor.action_dist), "log_prob", exact_log_prob),
+        mock.patch("torch.distributions.normal._standard_normal", fixed_noise),
+    ):
+        model.train(len(samples), BATCH_SIZE)
+
+
+def in_their_order(network):
+    """Their actor has separate last layers for the mean and the log standard deviation."""
+    weights = [*network.parameters()]
+    if hasattr(network, "best_action"):
+        (mean_weight, std_weight), (mean_bias, std_bias) = weights[-2].chunk(2), weights[-1].chunk(2)
+        weights[-2:] = [mean_weight, mean_bias, std_weight, std_bias]
+    return parameters_to_vector(weights).detach()
+
+
+def assert_learns_alike(model, before, after, batches):
+    for key, ours in before.items():
+        torch.nn.utils.vector_to_parameters(in_their_order(ours), getattr(model, key).parameters())
+    if hasattr(model, "critic_target"):
+        model.critic_target.load_state_dict(model.critic.state_dict())
+    train_theirs(model, batches)
+    for key in before:
+        start, ours, theirs = map(in_their_order, (before[key], after[key], getattr(model, key)))
+        assert (ours - theirs).norm() < TOLERANCE * (theirs - start).norm()
+    assert math.isclose(after["log_alpha"].item(), model.log_ent_coef.item(), rel_tol=TOLERANCE)
+
+
+def test_sac_learns_as_stable_baselines3s_does(tmp_path):
+    ours = train_ours("sac", tmp_path / "run", tau=0.05)
+    model = sb3.SAC(
+        "MlpPolicy", ENV, LR, buffer_size=1, tau=0.05, policy_kwargs={"net_arch": WIDTHS}, device="cpu"
+    )
+    assert_learns_alike(model, *ours)
+
+
+def test_crossq_learns_as_sb3_contribs_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "batch_norm", unbiased_batch_norm)
+    ours = train_ours("crossq", tmp_path / "run", critic_hidden=tuple(WIDTHS), renorm_after=100_000)
+    model = sb3_contrib.CrossQ(
+        "MlpPolicy", ENV, LR, buffer_size=1, policy_kwargs={"net_arch": WIDTHS}, device="cpu"
+    )
+    model.ent_coef_optimizer.param_groups[0]["betas"] = (0.5, 0.999)  # our one departure
+    assert_learns_alike(model, *ours)
