@@ -49,7 +49,8 @@ def test_a_script_learns_on_the_gpu_and_its_policy_acts_on_the_cpu(
     with register_optimizer_step_post_hook(note):
         train(name, folder, **flags, device=GPU, eval_episodes=1)
     assert devices == {GPU}
-    action = script(name).load_policy(folder / "best.pt")(SPACES[observations].sample())
+    policy = script(name).load_policy(folder / "best.pt")
+    action = policy(policy.spaces.observation_space.sample())  # for her, that has goals too
     assert SPACES[actions].contains(action)
 
 
