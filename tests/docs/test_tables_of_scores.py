@@ -85,9 +85,9 @@ def test_the_scores_on_minatar_are_the_recorded_ones():
 
 
 def test_the_score_on_pong_is_the_recorded_one():
-    variant = recorded("pong")["ppo", "PongNoFrameskip-v4"]
+    variant = recorded("pong")["ppo-2m", "PongNoFrameskip-v4"]
     readme = (ROOT / "README.md").read_text()
-    assert f"scores {variant.scores('final').item():.1f} with its most likely actions" in readme
+    assert f"scores {variant.scores('final').item():.1f} with sampled actions" in readme
     assert f"RL Zoo's one run scores {variant.published[0].mean} " in readme
 
 
