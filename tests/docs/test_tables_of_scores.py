@@ -91,6 +91,14 @@ def test_the_score_on_pong_is_the_recorded_one():
     assert f"RL Zoo's one run scores {variant.published[0].mean} " in readme
 
 
+@pytest.mark.parametrize("entry", ["ppo", "ppo-2m"])
+def test_the_manual_gives_both_recorded_evaluations_of_a_final_policy_on_pong(entry):
+    variant = recorded("pong")[entry, "PongNoFrameskip-v4"]
+    final, (_, periodic) = variant.scores("final").item(), variant.first.evaluations[-1]
+    manual = (ROOT / "docs" / "benchmarks.md").read_text()
+    assert f"scores {final:.1f} on the final evaluation's seeds and {periodic:.1f} on" in manual
+
+
 @pytest.mark.parametrize(("row", "entry"), [("default", "acer"), ("--replay-ratio 0", "acer-no-replay")])
 def test_acers_steps_to_the_target_are_the_recorded_ones(row, entry):
     variant = recorded("classic")[entry, "CartPole-v1"]
