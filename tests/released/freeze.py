@@ -1,22 +1,21 @@
-"""Record what a release stored and offered, for test_released.py to hold every later version to.
+"""Record what a release stored, for test_released.py to hold every later version to.
 
-    git worktree add RELEASE 88c84f9
-    python tests/released/freeze.py RELEASE tests/released/format-1
+    git worktree add RELEASE 074d8fe
+    python tests/released/freeze.py RELEASE tests/released/format-2
 
 It runs the release's own code, with that release's test support.
 """
 
-import dataclasses
 import importlib
-import inspect
 import json
 import os
-import re
+import shutil
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 
 OBSERVATIONS = 12  # that each policy is asked about
@@ -27,73 +26,58 @@ def cases(support):
     found = {}
     for name in support.SCRIPTS:
         found[name] = name, {"env": "CartPole-v1" if name in support.DISCRETE_ONLY else "Pendulum-v1"}
+    found["her"] = "her", {"env": "benchmarks.envs:Puck"}
     found["dqn-priorities"] = "dqn", {"env": "CartPole-v1", "prioritized": True}
-    found["dqn-frames"] = "dqn", {"env": "tiny_envs:stacked_frames"}
-    found["ppo-image"] = "ppo", {"env": "tiny_envs:Spaced", "env_kwargs": {"observations": "grid"}}
+    found["fqi-data"] = "fqi", {"env": "CartPole-v1", "data": None}
+    found["ppo-shared"] = "ppo", {"env": "released_envs:grid", "shared_trunk": True, "critic_lr": 1e-3}
     found["pqn-depth"] = "pqn", {"env": "released_envs:depth"}
     found["ppo-colour-frames"] = "ppo", {"env": "released_envs:colour_frames"}
+    found["dqn-table"] = "dqn", {"env": "released_envs:table"}
+    found["ppo-camera"] = "ppo", {"env": "released_envs:camera_and_vector"}
+    found["sac-clock"] = "sac", {"env": "released_envs:clock"}
+    found["dqn-masked-grid"] = "dqn", {"env": "released_envs:masked_grid", "action_mask": True}
+    for name in ("ppo", "ppo_lstm", "dqn"):
+        found[f"{name}-masked"] = name, {"env": "released_envs:masked", "action_mask": True}
+    for name in ("ppo", "rainbow"):
+        found[f"{name}-mask-ignored"] = name, {"env": "released_envs:masked"}
     return found
 
 
 def actions(policy, observations):
+    """What a policy does about each row, which is an observation as Gymnasium flattens it."""
     policy.reset()
-    return [np.asarray(policy(obs)).tolist() for obs in observations]
+    space = policy.spaces.observation_space
+    return [np.asarray(policy(gym.spaces.unflatten(space, row))).tolist() for row in observations]
+
+
+def played_observations(common, policy, flags):
+    env = common.make_env(common.RunArgs(env=flags["env"]))
+    env = common.ActionMask(env) if policy.spaces.masked else env
+    seen = [step[0] for seed in range(4) for step in list(common.play(env, policy, seed))[:3]]
+    return np.array([gym.spaces.flatten(policy.spaces.observation_space, obs) for obs in seen[:OBSERVATIONS]])
 
 
 def freeze_run(support, name, folder, flags):
-    """A run that died part of the way, and what its policy did then and after the release had resumed it."""
+    """A run that died part of the way, and what its policy did then."""
     flags = {"env_kwargs": {}, "eval_every": 48, "eval_episodes": 1, "max_episode_steps": 13} | flags
-    if flags["env"] == "tiny_envs:stacked_frames":  # a second limit would hide its wrappers
-        flags["max_episode_steps"] = 0
+    if name not in support.ONLINE_SCRIPTS or "data" in flags:
+        flags["data"] = shutil.copy(support.random_dataset(flags["env"], "{}"), f"{folder}.npz")
     if name == "bc":
-        Path("data.npz").write_bytes(Path(support.random_dataset(flags["env"], "{}")).read_bytes())
-        flags |= {"data": "data.npz", "epochs": 0, "epoch_batches": 2, "patience": 0}
+        flags |= {"epochs": 0, "epoch_batches": 2, "patience": 0}
     support.crash_at(50, name, folder, checkpoint_every=48, **flags)
     policy = support.script(name).load_policy(folder)
-    space = policy.spaces.observation_space
-    rng, low, high = np.random.default_rng(0), space.low.clip(min=-3), space.high.clip(max=4000)
-    high = high if space.dtype.kind in "iu" else high.clip(max=3)
-    observations = rng.uniform(low, high + (space.dtype == bool), (OBSERVATIONS, *space.shape))
-    observations = (observations.round(3) if space.dtype.kind == "f" else observations // 1).astype(
-        space.dtype
-    )
+    observations = played_observations(support.common, policy, flags)
     np.save(f"{folder}.npy", observations)
-    whole = support.walk(name, Path(tempfile.mkdtemp()), checkpoint_every=48, **flags)
-    Path(f"{folder}-at-the-end.pt").write_bytes((whole / "last.pt").read_bytes())
     return {"script": name, "env": flags["env"], "actions": actions(policy, observations)}
 
 
-def parameters(function):
-    try:
-        return list(inspect.signature(function).parameters)
-    except (TypeError, ValueError):
-        return None
-
-
-def public_names(module):
-    """Each name that the module defines, with its parameters if it can be called."""
-    names = {}
-    for name, value in vars(module).items():
-        if inspect.isfunction(value) or inspect.isclass(value):
-            if value.__module__ == module.__name__:
-                names[name] = None if dataclasses.is_dataclass(value) else parameters(value)
-        elif re.search(rf"^(\w+, )*{name}(, \w+)*(: .*)? = ", inspect.getsource(module), re.MULTILINE):
-            names[name] = None
-    return names
-
-
-def flags(module):
-    classes = {name: value for name, value in vars(module).items() if name.endswith("Args")}
-    return {name: [field.name for field in dataclasses.fields(value)] for name, value in classes.items()}
-
-
-def archive(path, folder, files):
+def archive(path, files):
     def anonymous(entry):
         return entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
 
     with tarfile.open(path, "w:xz") as tar:
         for file in sorted(files):
-            tar.add(file, file.relative_to(folder), recursive=False, filter=anonymous)
+            tar.add(file, recursive=False, filter=anonymous)
 
 
 def main(release, out):
@@ -103,16 +87,9 @@ def main(release, out):
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         runs = {key: freeze_run(support, name, Path(key), own) for key, (name, own) in cases(support).items()}
-        archive(out / "runs.tar.xz", Path(), [path for path in Path().rglob("*") if path.is_file()])
-    archive(out / "scripts.tar.xz", release / "algos", release.glob("algos/*.py"))
-
-    paths = [release / "common.py", *release.glob("algos/*.py"), *release.glob("benchmarks/*.py")]
-    names = sorted(".".join(path.relative_to(release).with_suffix("").parts) for path in paths)
-    modules = {name: importlib.import_module(name) for name in names}
-    interface = {name: {"names": public_names(m), "flags": flags(m)} for name, m in modules.items()}
-    for name, content in {"actions": runs, "interface": interface}.items():
-        lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items()]
-        (out / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        archive(out / "runs.tar.xz", [path for path in Path().rglob("*") if path.is_file()])
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in runs.items()]
+    (out / "actions.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
