@@ -36,6 +36,11 @@ else:
     from .. import common
     from . import scripts
     from .filming import Film, Mp4Film, has_display
+from plainrun.environments import Env
+from plainrun.flags import require_typed_env
+from plainrun.policies import play
+from plainrun.randomness import episode_seed
+from plainrun.spaces import describe_space, rebuild_space
 
 ALGOS = Path(__file__).resolve().parents[1] / "algos"
 RECORDED = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")  # as in D4RL
@@ -58,7 +63,7 @@ class PlayArgs:
     def seeds(self) -> list[int]:
         common.require(self.episodes >= 1, f"--episodes must be a whole number from 1, not {self.episodes}")
         common.require(self.seed >= 0, f"--seed must be a whole number from 0, not {self.seed}")
-        return [common.episode_seed("evaluate", self.seed, number) for number in range(self.episodes)]
+        return [episode_seed("evaluate", self.seed, number) for number in range(self.episodes)]
 
 
 @dataclass(kw_only=True)
@@ -89,7 +94,7 @@ def import_script(path: Path) -> Iterator[tuple[ModuleType, ModuleType]]:
 
 
 @contextmanager
-def open_run(args: PlayArgs, render_mode: str | None = None) -> Iterator[tuple[common.Policy, common.Env]]:
+def open_run(args: PlayArgs, render_mode: str | None = None) -> Iterator[tuple[common.Policy, Env]]:
     """The saved policy, and an environment like the one it was trained in, except as the flags say."""
     with open_loader(args, render_mode) as (policy, env, _):
         yield policy, env
@@ -98,13 +103,13 @@ def open_run(args: PlayArgs, render_mode: str | None = None) -> Iterator[tuple[c
 @contextmanager
 def open_loader(
     args: PlayArgs, render_mode: str | None = None
-) -> Iterator[tuple[common.Policy, common.Env, Loader]]:
+) -> Iterator[tuple[common.Policy, Env, Loader]]:
     """As `open_run`, with the function that loads the run's other checkpoints."""
     saved = read_details(args.run)
-    common.require_typed_env(saved["args"]["env"], args.env)
+    require_typed_env(saved["args"]["env"], args.env)
     path = args.script or own_script(saved["algo"])
     with import_script(path) as (script, its_common):
-        if common.source_hash(path, Path(str(its_common.__file__))) != saved["source_hash"]:
+        if common.source_hash(path) != saved["source_hash"]:
             common.say(
                 f"{path} or its common.py differs from the code that trained this run.\n"
                 "The original is in the run's source folder; if you trust it, give it as --script."
@@ -130,13 +135,13 @@ def read_details(path: Path) -> dict[str, Any]:
     return {key: saved.get(key) for key in ("algo", "args", "step", "source_hash")}
 
 
-def make_env(its_common: ModuleType, run_args: common.RunArgs, render_mode: str | None) -> common.Env:
+def make_env(its_common: ModuleType, run_args: common.RunArgs, render_mode: str | None) -> Env:
     cannot_render = (
         f"{run_args.env} cannot be shown: it must take render_mode={render_mode!r}, "
         'and list that in metadata["render_modes"]'
     )
     try:
-        env: common.Env = its_common.make_env(run_args, **{"render_mode": render_mode} if render_mode else {})
+        env: Env = its_common.make_env(run_args, **{"render_mode": render_mode} if render_mode else {})
     except its_common.BadInput as error:
         common.require(not (render_mode and "render_mode" in str(error)), cannot_render)
         raise
@@ -155,13 +160,13 @@ def kept_snapshots(run: Path) -> dict[int, Path]:
     return dict(sorted(({read_details(run)["step"]: run} | kept).items()))
 
 
-def require_fit(trained: common.Spaces, env: common.Env) -> None:
+def require_fit(trained: common.Spaces, env: Env) -> None:
     for name in ("observation", "action"):
         old, new = (getattr(owner, f"{name}_space") for owner in (trained, env))
         if name == "observation" and all(isinstance(space, gym.spaces.Box) for space in (old, new)):
             fits = old.shape == new.shape  # a variant of the task may well have other bounds
         else:
-            fits = old == common.rebuild_space(common.describe_space(new))
+            fits = old == rebuild_space(describe_space(new))
         old, new = (" ".join(str(space).split()) for space in (old, new))
         common.require(fits, f"the policy's {name}s are {old}, not {new}: check --env and --env-kwargs")
 
@@ -202,7 +207,7 @@ def check(args: Args) -> None:
 
 
 @contextmanager
-def filmed(env: common.Env, path: Path) -> Iterator[Film]:
+def filmed(env: Env, path: Path) -> Iterator[Film]:
     """The environment, filmed into a draft beside `path`. Only the film's `save` touches `path` itself."""
     suffix = path.suffix.lower()
     with (
@@ -270,9 +275,7 @@ def make_stochastic(policy: Any) -> None:
     policy.stochastic = True
 
 
-def score(
-    args: Args, env: common.Env, policy: common.Policy, recording: Recording
-) -> tuple[common.Array, int]:
+def score(args: Args, env: Env, policy: common.Policy, recording: Recording) -> tuple[common.Array, int]:
     """Each episode's return, and the number of steps in them all."""
     seeds = args.seeds()
     returns, steps = np.zeros(len(seeds)), 0
@@ -283,7 +286,7 @@ def score(
         with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
             torch.default_generator.manual_seed(seeds[0])
             for number, seed in enumerate(tqdm(seeds, unit="episode", leave=False, disable=None)):
-                for transition in common.play(env, behaviour, seed):
+                for transition in play(env, behaviour, seed):
                     returns[number] += transition[2]
                     steps += 1
                     if args.record:

@@ -31,6 +31,8 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
 else:
     from .. import common
     from . import evaluate
+from plainrun.environments import Env
+from plainrun.policies import play
 
 MEMORY_AXIS = -2  # where torch's recurrent layers keep the batch
 TOLERANCE = 1e-3  # for a real number, as a share of its scale
@@ -200,13 +202,13 @@ def convert(policy: common.Policy) -> bytes:
 Arrays = dict[str, common.Array]  # by the file's names for them
 
 
-def played(env: common.Env, policy: common.Policy, seeds: list[int]) -> Iterator[Arrays]:
+def played(env: Env, policy: common.Policy, seeds: list[int]) -> Iterator[Arrays]:
     """For each step, what the file should take and give, as a batch of one."""
     space = policy.spaces.observation_space
     inputs = dict(zip(input_names(space), parts(space), strict=True))
     for seed in seeds:
         memory = blank_memory(policy)
-        for obs, action, *_ in common.play(env, policy, seed):
+        for obs, action, *_ in play(env, policy, seed):
             step = {name: part.of(obs)[None] for name, part in inputs.items()}
             step["action"] = Part((), policy.spaces.action_space).of(action)[None]
             if memory is not None:
@@ -244,7 +246,7 @@ def has_real_actions(spaces: common.Spaces) -> bool:
     return bool(spaces.continuous and spaces.action_space.dtype.kind == "f")
 
 
-def verify(session: Any, env: common.Env, policy: common.Policy, seeds: list[int]) -> str:
+def verify(session: Any, env: Env, policy: common.Policy, seeds: list[int]) -> str:
     """Refuse a file that does not act as the policy does. Of one that does, say how well."""
     inputs = [port.name for port in session.get_inputs()]
     outputs = [port.name for port in session.get_outputs()]

@@ -16,6 +16,8 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
     import common
 else:
     from .. import common
+from plainrun.environments import Env
+
 if TYPE_CHECKING:
     from PIL import Image
 
@@ -31,7 +33,7 @@ class Film(gym.Wrapper[Any, Any, Any, Any]):
 
     highest_fps = 30  # viewers slow a faster GIF down, so steps are skipped instead
 
-    def __init__(self, env: common.Env, file: IO[bytes]) -> None:
+    def __init__(self, env: Env, file: IO[bytes]) -> None:
         super().__init__(env)
         if hasattr(env.unwrapped, "mujoco_renderer") and not has_display():
             works = os.environ.get("MUJOCO_GL") in ("egl", "osmesa")

@@ -27,6 +27,9 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
 else:
     from .. import common
     from . import evaluate
+from plainrun.environments import Env
+from plainrun.policies import play
+from plainrun.spaces import describe_space
 
 MOST_FEATURES = 1000  # each costs a whole evaluation
 MOST_BARS = 30
@@ -59,7 +62,7 @@ def features(space: Any, columns: common.Array, name: str = "obs") -> Iterator[F
             columns = columns[flatdim(part) :]
     else:
         columns = columns.reshape(space.shape)
-        described = common.describe_space(space), common.describe_space(Discrete(1))
+        described = describe_space(space), describe_space(Discrete(1))
         layout = common.Spaces(*described, action_bins=0, pixels=True, merge_frames=True)
         if not layout.image:
             for index in np.ndindex(space.shape):
@@ -92,11 +95,11 @@ def hold(space: gym.Space[Any], feature: Feature, mean: common.Array, obs: Any) 
     return unflatten(space, flat)
 
 
-def baseline(env: common.Env, policy: common.Policy, seeds: list[int]) -> tuple[common.Array, common.Array]:
+def baseline(env: Env, policy: common.Policy, seeds: list[int]) -> tuple[common.Array, common.Array]:
     """Each episode's return, and the mean of the flattened observations that the policy acted on."""
     returns, total, steps = np.zeros(len(seeds)), np.zeros(policy.spaces.obs_size), 0
     for number, seed in enumerate(seeds):
-        for obs, _, reward, *_ in common.play(env, policy, seed):
+        for obs, _, reward, *_ in play(env, policy, seed):
             returns[number] += reward
             total += np.asarray(flatten(policy.spaces.observation_space, obs))
             steps += 1
@@ -138,9 +141,9 @@ def importance(args: Args) -> list[Score]:
         returns, mean = baseline(env, policy, seeds)
         for feature in tqdm(found, unit="feature", leave=False, disable=None):
             held = functools.partial(hold, space, feature, mean)
-            blinded: common.Env = gym.wrappers.TransformObservation(env, held, space)
+            blinded: Env = gym.wrappers.TransformObservation(env, held, space)
             # The same seeds again, so that an episode's own luck cancels out of the difference.
-            lost = returns - [sum(step[2] for step in common.play(blinded, policy, seed)) for seed in seeds]
+            lost = returns - [sum(step[2] for step in play(blinded, policy, seed)) for seed in seeds]
             scores.append(Score(feature.name, float(lost.mean()), float(lost.std(ddof=1) / len(lost) ** 0.5)))
     scores.sort(key=lambda score: -score.lost)
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
 else:
     from .. import common
     from . import processes, records, scripts, suite, suite_data, words
+from plainrun.files import plain, read_config
+from plainrun.flags import RESUME_MAY_CHANGE, flag
 
 HOME = scripts.HOME
 to_words = words.to_words
@@ -63,11 +65,11 @@ class Job:
 
     def config(self) -> dict[str, Any] | None:
         """That of the run in the folder, if there is one."""
-        return common.read_config(self.folder) if (self.folder / "config.json").exists() else None
+        return read_config(self.folder) if (self.folder / "config.json").exists() else None
 
     def may_change(self) -> set[str]:
         """The flags that do not affect learning. A dataset's name says what it holds, wherever it lies."""
-        return {*common.RESUME_MAY_CHANGE, "data"} if self.dataset else {*common.RESUME_MAY_CHANGE}
+        return {*RESUME_MAY_CHANGE, "data"} if self.dataset else {*RESUME_MAY_CHANGE}
 
     def harmless_changes(self, config: dict[str, Any] | None = None) -> list[str]:
         """Those of them that a stored run has other values for, by default the one in the folder."""
@@ -86,7 +88,7 @@ class Job:
         if self.dataset and Path(str(stored.get("data"))).name != self.dataset.path.name:
             return "another dataset"
         newer = sorted(self.flags.keys() - stored.keys() - self.may_change())  # flags added since it ran
-        return " ".join(to_words(changed)) or " and ".join(f"no {common.flag(name)}" for name in newer)
+        return " ".join(to_words(changed)) or " and ".join(f"no {flag(name)}" for name in newer)
 
     def same_code(self, config: dict[str, Any]) -> bool:
         first = config["source_hash"]
@@ -248,7 +250,7 @@ def entry_jobs(entry: suite.Entry, suite_path: Path, out: Path, local: bool) -> 
             common.require(valid, "device must look like cpu or cuda:0")
             if not dataset or dataset.ready:
                 (rehearse if local else rehearse_for_elsewhere)(script, args)
-        saved = common.plain(dataclasses.asdict(args))
+        saved = plain(dataclasses.asdict(args))
         for seed in entry.seeds:
             flags, values = {"env": env, "seed": seed} | typed, saved | {"seed": seed}
             folder = out / entry.name / suite.file_name(env) / f"seed{seed}"

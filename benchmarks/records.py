@@ -23,6 +23,7 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
 else:
     from .. import common
     from . import run_files, suite, words
+from plainrun.files import require_format
 
 FORMAT = 1
 SUFFIX = ".record.json"
@@ -81,7 +82,7 @@ def read(path: Path) -> run_files.Run:
         try:
             newer = record["format"] > FORMAT
             common.require(not newer, f"{path} is in format {record['format']}: upgrade plainrl to open it")
-            config = common.require_format(record["config"], path, {"algo", "args", "source_hash"})
+            config = require_format(record["config"], path, {"algo", "args", "source_hash"})
             run_files.check_config(config)
             run_files.check_result(record["result"])
             logs = as_log(record["episodes"]), as_log(record["evaluations"])

@@ -18,6 +18,8 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
 else:
     from .. import common
     from . import suite, words
+from plainrun.files import read_config
+from plainrun.flags import RESUME_MAY_CHANGE
 
 CURVE_POINTS = 50
 DEEPEST_JSON = 100  # levels of nesting
@@ -102,7 +104,7 @@ class Run:
 
 def learning_flags(args: dict[str, Any]) -> dict[str, Any]:
     """Those that decide what is learned, apart from the environment's id and the seed."""
-    ignored = {"env", "seed", "run_dir", "resume", *common.RESUME_MAY_CHANGE}
+    ignored = {"env", "seed", "run_dir", "resume", *RESUME_MAY_CHANGE}
     return {name: value for name, value in args.items() if name not in ignored}
 
 
@@ -243,7 +245,7 @@ def suite_copy(place: Path, run: Run) -> Path | None:
 def read_run(folder: Path, read_suite: Callable[[Path], suite.Suite] | None = None) -> Run:
     """Without `read_suite`, the run's entry is not looked up."""
     with reading(folder / "config.json"):
-        config = common.read_config(folder)
+        config = read_config(folder)
         check_config(config)
     result = read_result(folder / "result.json")
     episodes = read_returns(folder / "episodes.csv", finished=bool(result))

@@ -39,6 +39,8 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
 else:
     from .. import common
     from . import jobs, scripts, speed_cases, speed_tables, words
+from plainrun.files import write_json
+from plainrun.randomness import episode_seed
 
 PartName = Literal["throughput", "solve", "command", "overhead", "memory", "parallel"]
 Library = Literal["plainrl", "sb3", "sbx"]
@@ -110,7 +112,7 @@ def parallel_jobs(case: speed_cases.Throughput, seed: int, args: Args) -> list[J
 
 
 def solve_jobs(case: speed_cases.Solve, seed: int, args: Args) -> list[Job]:
-    episodes = [common.episode_seed("select", seed, number) for number in range(speed_cases.EVAL_EPISODES)]
+    episodes = [episode_seed("select", seed, number) for number in range(speed_cases.EVAL_EPISODES)]
     ours = our_job(case, seed, eval_every=case.eval_every, eval_episodes=len(episodes))
     peer = zoo_job(case) | {"eval_every": case.eval_every, "eval_seeds": episodes}
     return [job | {"threshold": case.threshold} for job in (ours, peer)]
@@ -290,7 +292,7 @@ class Record:
 
     def save(self) -> None:
         if self.path:
-            common.write_json(self.path, {"setup": self.setup, "tables": self.tables, "runs": self.runs})
+            write_json(self.path, {"setup": self.setup, "tables": self.tables, "runs": self.runs})
 
     def add_table(self, part: str, runs: list[Job]) -> None:
         cases: dict[str, list[int]] = {}

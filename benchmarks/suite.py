@@ -20,6 +20,7 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
     import common
 else:
     from .. import common
+from plainrun.files import shallow
 
 DEFAULTS = ("script", "env", "seeds", "flags", "target")  # keys that the file may set for all its entries
 PROTOCOLS = {
@@ -276,7 +277,7 @@ def read_entries(tables: dict[str, Any], defaults: dict[str, Any]) -> dict[str, 
 
 
 def require_shallow(value: Any, levels: int = DEEPEST) -> None:
-    if not common.shallow(value, levels + 1):
+    if not shallow(value, levels + 1):
         raise RecursionError
 
 

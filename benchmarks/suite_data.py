@@ -19,6 +19,7 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
 else:
     from .. import common
     from . import evaluate, run_files, suite, words
+from plainrun.files import read_config
 
 
 def require_kept(source: suite.Source, args: dict[str, Any]) -> None:
@@ -49,7 +50,7 @@ class Part:
         """A run saves between iterations, so its snapshot may be of a step just past the one named."""
         if not (wanted := self.source.step):
             return self.folder / self.source.checkpoint
-        every = common.read_config(self.folder)["args"]["keep_every"]  # the suite's may have changed since
+        every = read_config(self.folder)["args"]["keep_every"]  # the suite's may have changed since
         steps = [path.stem.removeprefix("step-") for path in self.folder.glob("step-*.pt")]
         kept = [int(step) for step in steps if step.isdecimal()]
         near = [step for step in kept if wanted <= step < wanted + every]

@@ -22,6 +22,7 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
 else:
     from .. import common
     from . import jobs, pool, processes, records, slurm, suite, words
+from plainrun.flags import flag
 
 # Programs import these from here.
 POLL_SECONDS, noting, stop_children = processes.POLL_SECONDS, processes.noting, processes.stop_children
@@ -74,7 +75,7 @@ def without_recorded(planned: list[jobs.Job], results: Path) -> list[jobs.Job]:
         if difference := job.difference(config, words.without_paths(job.args)):
             conflicts.append((path, difference))
         code = "" if job.same_code(config) else " from other code"
-        changed = " and ".join(common.flag(name) for name in job.harmless_changes(config) if name != "data")
+        changed = " and ".join(flag(name) for name in job.harmless_changes(config) if name != "data")
         skipped[f"[{job.entry}]{code}" + (f" with another {changed}" if changed else "")] += 1
     refuse(conflicts, "--results")
     if skipped:
@@ -130,7 +131,7 @@ def sweep(args: Args) -> int:
         common.say(f"{args.suite} is marked as not measured: its settings are untested.")
     total = len({job.folder for job in planned + wanted})
     common.say(f"{total - len(todo)} of {total} runs are finished.")
-    if changed := sorted({common.flag(flag) for job in finished for flag in job.harmless_changes()}):
+    if changed := sorted({flag(name) for job in finished for name in job.harmless_changes()}):
         common.say(f"Finished runs are kept as they are, though the suite now changes {', '.join(changed)}.")
     if args.dry_run:
         for path in dict.fromkeys(job.dataset.path for job in todo if job.dataset and not job.dataset.ready):

@@ -29,6 +29,7 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
 else:
     from .. import common
     from . import evaluate, run_files, scores
+from plainrun.files import read_config, write_json
 
 Rows = dict[int, dict[str, float]]  # each step's points, by their tags
 
@@ -72,7 +73,7 @@ class Tracker:
         except OSError as error:
             raise common.BadInput(f"cannot write in {folder} ({error.strerror}): track a copy") from error
         if not self.path.exists():
-            common.write_json(self.path, {"id": secrets.token_hex(8), "next_step": 0})
+            write_json(self.path, {"id": secrets.token_hex(8), "next_step": 0})
         self.id, self.next_step = read_note(self.path)
         self.events = EventAccumulator(str(folder), size_guidance={SCALARS: 0})  # 0 keeps every point
         self.session: Any = None  # W&B's run, opened for the first new point
@@ -103,7 +104,7 @@ class Tracker:
         return rows
 
     def send(self, rows: Rows) -> None:
-        config = common.read_config(self.folder)
+        config = read_config(self.folder)
         self.session = self.session or self.open(group=f"{config['algo']} {config['args']['env']}")
         flags = {"algo": config["algo"], "source_hash": config["source_hash"]} | config["args"]
         self.session.config.update(flags, allow_val_change=True)  # --resume may have changed some
@@ -112,7 +113,7 @@ class Tracker:
                 self.session.log(rows[step], step=step, commit=True)
                 self.next_step = step + 1
         finally:
-            common.write_json(self.path, {"id": self.id, "next_step": self.next_step})
+            write_json(self.path, {"id": self.id, "next_step": self.next_step})
 
     def open(self, group: str) -> Any:
         import wandb
@@ -157,7 +158,7 @@ def check(args: Args) -> None:
         found = find_runs((root,))
         common.require(found or args.follow, f"there is no run in {root}: add --follow to wait for one")
         for folder in found:
-            common.read_config(folder)
+            read_config(folder)
 
 
 def send_new(args: Args, live: dict[Path, Tracker]) -> int:

@@ -27,6 +27,7 @@ if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
 else:
     from .. import common
     from . import jobs, pool, run_files, search, suite, words
+from plainrun.flags import flag
 
 if TYPE_CHECKING:
     import optuna
@@ -65,9 +66,7 @@ def score(job: jobs.Job, protocol: str) -> float:
 
 def require_own_folders(planned: list[jobs.Job]) -> None:
     for job in planned:
-        conflict = job.conflict() or " ".join(
-            f"another {common.flag(name)}" for name in job.harmless_changes()
-        )
+        conflict = job.conflict() or " ".join(f"another {flag(name)}" for name in job.harmless_changes())
         common.require(not conflict, f"{job.folder} was run with {conflict}: use another --out")
 
 

@@ -5,20 +5,21 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
-    import common
+    pass
 else:
-    from .. import common
+    pass
+from plainrun.flags import flag
 
 
 def to_words(flags: dict[str, Any]) -> list[str]:
     words = []
     for name, value in flags.items():
         if isinstance(value, bool):
-            words.append(common.flag(name if value else f"no_{name}"))
+            words.append(flag(name if value else f"no_{name}"))
         elif isinstance(value, dict):
-            words += [common.flag(name), json.dumps(value, default=str)]
+            words += [flag(name), json.dumps(value, default=str)]
         else:
-            words += [common.flag(name), *map(str, value if isinstance(value, list) else [value])]
+            words += [flag(name), *map(str, value if isinstance(value, list) else [value])]
     return words
 
 

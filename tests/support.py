@@ -17,6 +17,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import common
+from plainrun.files import plain
+from plainrun.flags import flag
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
@@ -94,7 +96,7 @@ def tiny_flags(name, **overrides):
     args = script(name).Args
     flags = {key: value for key, value in TINY.items() if key in fields(name)} | overrides
     if name not in ONLINE_SCRIPTS and "data" not in flags:
-        env_kwargs = json.dumps(common.plain(flags.get("env_kwargs", {})))
+        env_kwargs = json.dumps(plain(flags.get("env_kwargs", {})))
         flags["data"] = random_dataset(flags.get("env", args.env), env_kwargs)
         if name == "bc":  # 16 steps an iteration, to the end
             flags |= {"epochs": 0, "epoch_batches": 2, "patience": 0} | overrides
@@ -129,10 +131,10 @@ def words(flags):
     typed = []
     for key, value in flags.items():
         if isinstance(value, bool):
-            typed.append(common.flag(key if value else f"no_{key}"))
+            typed.append(flag(key if value else f"no_{key}"))
         else:
             values = value if isinstance(value, tuple) else [value]
-            typed += [common.flag(key), *(json.dumps(v) if isinstance(v, dict) else str(v) for v in values)]
+            typed += [flag(key), *(json.dumps(v) if isinstance(v, dict) else str(v) for v in values)]
     return typed
 
 

@@ -47,6 +47,10 @@ from tiny_envs import SPACES, Spaced, Walk
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import common
+from plainrun.flags import flag
+from plainrun.policies import play
+from plainrun.randomness import episode_seed, random_state
+from plainrun.state import pack
 
 every_script = pytest.mark.parametrize("name", SCRIPTS)
 online_scripts = pytest.mark.parametrize("name", ONLINE_SCRIPTS)
@@ -163,7 +167,7 @@ def test_a_flag_has_one_type_in_all_scripts():
 def test_help_shows_every_flag_and_each_has_a_help_line(name, capsys):
     assert command(name, "--help") == 0
     shown = capsys.readouterr().out
-    assert all(common.flag(key) in shown for key in fields(name))
+    assert all(flag(key) in shown for key in fields(name))
     declared = [line for line in definitions(name)["Args"] if re.match(r"    \w+: ", line)]
     assert [line for line in declared if "  # " not in line] == []
     assert {"env", "total_steps"} <= {line.split(":")[0].strip() for line in declared}
@@ -182,7 +186,7 @@ def test_every_number_is_checked(name):
     flags = tiny_flags(name)
     numbers = [key for key, value in vars(script(name).Args(**flags)).items() if type(value) in (int, float)]
     for key, value in [*((key, math.nan) for key in numbers), ("total_steps", 0), ("lr", -1), ("seed", 0.5)]:
-        with pytest.raises(common.BadInput, match=common.flag(key)):
+        with pytest.raises(common.BadInput, match=flag(key)):
             script(name).Args(**flags | {key: value})
 
 
@@ -296,10 +300,10 @@ def test_only_the_needed_environments_are_built_and_all_are_closed(name, eval_ep
 
 
 def score(policy, stream):
-    seeds = [common.episode_seed(stream, 1, number) for number in range(WATCHED["eval_episodes"])]
+    seeds = [episode_seed(stream, 1, number) for number in range(WATCHED["eval_episodes"])]
     env = Walk(policy.spaces.continuous)
     env = WithGoals(env) if policy.spaces.columns else env
-    return np.mean([sum(step[2] for step in common.play(env, policy, seed)) for seed in seeds])
+    return np.mean([sum(step[2] for step in play(env, policy, seed)) for seed in seeds])
 
 
 @every_script
@@ -318,11 +322,11 @@ def test_loaded_policies_earn_the_scores_that_were_recorded(name, finished):
 @every_script
 def test_a_policy_builds_no_environment_and_uses_no_random_numbers(name, finished, tmp_path):
     alone = shutil.copy(finished(name) / "best.pt", tmp_path)
-    before = support.comparable(common.pack(common.random_state(torch.device("cpu"))))
+    before = support.comparable(pack(random_state(torch.device("cpu"))))
     with mock.patch("tiny_envs.Walk", side_effect=AssertionError):
         policy = script(name).load_policy(alone)
     assert score(policy, "select") == score(policy, "select")
-    assert support.comparable(common.pack(common.random_state(torch.device("cpu")))) == before
+    assert support.comparable(pack(random_state(torch.device("cpu")))) == before
 
 
 def handles(name, actions):
@@ -335,7 +339,7 @@ def handles(name, actions):
 def act(policy, **spaces):
     """Spaced itself rejects an invalid action."""
     env = WithGoals(Spaced(**spaces)) if "desired_goal" in policy.spaces.columns else Spaced(**spaces)
-    assert len(list(common.play(env, policy, seed=0))) == 5
+    assert len(list(play(env, policy, seed=0))) == 5
 
 
 @every_script

@@ -10,6 +10,8 @@ from support import checkpoint, crash_at, outcome, read_json, refusal, resume, s
 
 import common
 from algos import a2c, dqn, ppo
+from plainrun.logs import Logs
+from plainrun.policies import play
 
 each_script = pytest.mark.parametrize("name", ["ppo", "ppo_lstm", "dqn"])
 each_source = pytest.mark.parametrize("source", ["observation", "info", "method"])
@@ -30,7 +32,7 @@ def test_no_illegal_action_is_sent_in_training_in_evaluation_or_by_a_loaded_poli
     policy = script(name).load_policy(masked(name, folder, {"source": source}, eval_episodes=3))
     for policy.stochastic in (False, name != "dqn"):
         for seed in range(5):
-            assert len([*common.play(common.ActionMask(Doors(source)), policy, seed)]) == 4
+            assert len([*play(common.ActionMask(Doors(source)), policy, seed)]) == 4
 
 
 @each_script
@@ -54,7 +56,7 @@ def test_a_shared_trunk_is_masked_in_the_update_too(folder, monkeypatch):
 @pytest.mark.parametrize("name", ["ppo", "ppo_lstm"])
 def test_the_update_scores_actions_among_the_legal_ones(name, folder, monkeypatch):
     calls = spy(monkeypatch, script(name), "clipped_policy_loss")
-    logs = spy(monkeypatch, common.Logs, "add_metrics")
+    logs = spy(monkeypatch, Logs, "add_metrics")
     masked(name, folder, lr=0, entropy_coef=0.1)
     assert calls and all(close(ratio, 1) for (ratio, *_), _ in calls)
     assert logs and all(close(metrics["entropy"], np.log(2), 0.01) for (*_, metrics), _ in logs)
@@ -153,5 +155,5 @@ def test_it_learns_to_take_the_higher_of_the_open_doors(name, folder):
     module.train(module.Args(run_dir=folder, action_mask=True, total_steps=10_000, **awkward(name, "Doors")))
     policy = module.load_policy(folder)
     for seed in range(10):
-        for obs, action, *_ in common.play(common.ActionMask(Doors()), policy, seed):
+        for obs, action, *_ in play(common.ActionMask(Doors()), policy, seed):
             assert action == np.flatnonzero(obs["action_mask"]).max()

@@ -19,6 +19,7 @@ from support import (
 from tiny_envs import Spaced
 
 import common
+from plainrun.policies import play
 
 
 def kernels(folder):
@@ -41,7 +42,7 @@ def nature(channels):
 def test_large_images_get_the_nature_trunk(name, observations, channels, folder):
     train(name, folder, **support.tiny_env(name, "Spaced", observations=observations), total_steps=24)
     assert kernels(folder) == nature(channels)
-    assert len(list(common.play(Spaced(observations), script(name).load_policy(folder), seed=0))) == 5
+    assert len(list(play(Spaced(observations), script(name).load_policy(folder), seed=0))) == 5
     if "buffer_size" in support.fields(name):
         frames = checkpoint(folder)["state"]["replay"]["frame"]
         assert (frames.dtype, frames.shape[1:]) == (torch.uint8, (channels, 36, 40))

@@ -8,6 +8,7 @@ import pytest
 from support import SCRIPTS, checkpoint, command, fields, read_json, refusal, script, tiny_flags, walk, words
 
 import common
+from plainrun.files import plain
 
 PRESETS = [(name, preset) for name in SCRIPTS for preset in script(name).Args.PRESETS]
 each_preset = pytest.mark.parametrize(("name", "preset"), PRESETS)
@@ -108,7 +109,7 @@ def test_a_preset_learns_on_its_family_and_the_config_holds_its_values(name, pre
     sizes |= {"env_kwargs": {"continuous": True}} if preset == "fetch" else {}
     assert command(name, "--preset", preset, "--run-dir", folder, *words(sizes)) == 0
     stored = read_json(folder / "config.json")["args"]
-    wanted = common.plain(script(name).Args.PRESETS[preset] | sizes | {"preset": preset})
+    wanted = plain(script(name).Args.PRESETS[preset] | sizes | {"preset": preset})
     assert {key: stored[key] for key in wanted} == wanted
     optimizers = [item for key, item in checkpoint(folder)["state"].items() if "optimizer" in key]
     assert any(optimizer["state"] for optimizer in optimizers)

@@ -12,6 +12,7 @@ from torch import nn, tensor
 
 import common
 from algos import droq, tqc, xqc
+from plainrun.flags import flag
 
 
 def actor_and_critic(module, **flags):
@@ -185,4 +186,4 @@ def test_xqc_starts_only_from_a_run_with_the_same_support(tmp_path):
 )
 def test_flags_that_cannot_work_are_refused_by_name(name, flags, folder, capsys):
     message = refusal(capsys, name, *typed_walk(name, folder, **flags))
-    assert all(common.flag(key) in message for key in flags) and not folder.exists()
+    assert all(flag(key) in message for key in flags) and not folder.exists()

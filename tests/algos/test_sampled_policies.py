@@ -10,6 +10,7 @@ from awkward_runs import GENERAL, train_on
 from support import BOX_ONLY, fields, outcome, read_json, resume, rows, sampled, script, walk
 
 import common
+from plainrun.policies import play
 
 STOCHASTIC = [name for name in GENERAL if "eval_stochastic" in fields(name)]
 
@@ -54,7 +55,7 @@ def test_a_loaded_policy_samples_valid_actions_if_it_has_a_distribution(name, fo
 
 
 def test_the_closing_lines_give_both_returns_with_their_standard_errors(folder, capsys, monkeypatch):
-    evaluated, play = [], common.play
+    evaluated, play = [], play
 
     def noting(*args):
         steps = list(play(*args))

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import support
 
-import common
+from plainrun.files import FORMAT
 
 HEADERS = {"episodes": "step,return,length,seconds", "eval": "step,return_mean,return_std,seconds"}
 
@@ -17,7 +17,7 @@ def write_run(folder, final, algo="ppo", source="a" * 64, episodes=None, evaluat
     """A run of 100 steps, unfinished if `final` is None. The logs are (step, return) pairs."""
     folder.mkdir(parents=True)
     args = {"env": "Task-v0", "seed": 1, "total_steps": 100, "lr": 0.1, "device": "cpu"} | flags
-    config = {"format": common.FORMAT, "algo": algo, "args": args, "source_hash": source}
+    config = {"format": FORMAT, "algo": algo, "args": args, "source_hash": source}
     (folder / "config.json").write_text(json.dumps(config))
     logs = {"episodes": [(50, 0), (100, final or 0)] if episodes is None else episodes, "eval": evaluations}
     for name, header in HEADERS.items():

@@ -17,6 +17,9 @@ from tiny_envs import Counter
 
 import common
 from benchmarks import evaluate
+from plainrun.policies import play
+from plainrun.randomness import episode_seed
+from plainrun.spaces import describe_space
 
 COUNTER = ["--env", "tiny_envs:Counter"]
 
@@ -101,8 +104,8 @@ def frames(path):
 
 def test_returns_are_those_of_the_loaded_policy_on_the_seeded_episodes(cartpole):
     env, policy = gym.make("CartPole-v1"), script("ppo").load_policy(cartpole)
-    seeds = [common.episode_seed("evaluate", 7, number) for number in range(6)]
-    expected = [len(list(common.play(env, policy, seed))) for seed in seeds]
+    seeds = [episode_seed("evaluate", 7, number) for number in range(6)]
+    expected = [len(list(play(env, policy, seed))) for seed in seeds]
     assert len(set(expected)) > 1
     for run in (cartpole, cartpole / "best.pt"):
         assert evaluate.evaluate(evaluate.Args(run=run, episodes=6, seed=7)).tolist() == expected
@@ -219,11 +222,11 @@ def test_a_policy_that_cannot_sample_is_refused(command, folder):
 
 def test_a_recurrent_policy_is_reset_and_sees_the_steps_taken_at_random():
     class Memory(list):
-        spaces = common.Spaces(*[common.describe_space(Discrete(2))] * 2, 0, False)
+        spaces = common.Spaces(*[describe_space(Discrete(2))] * 2, 0, False)
         __call__, reset = list.append, list.clear
 
     memory = Memory(["the last episode"])
-    list(common.play(Counter(), evaluate.EpsilonGreedy(memory, epsilon=1, seed=1), seed=1))
+    list(play(Counter(), evaluate.EpsilonGreedy(memory, epsilon=1, seed=1), seed=1))
     assert memory == [0, 1, 2]
 
 

@@ -14,6 +14,8 @@ from tiny_envs import SPACES, Spaced
 
 import common
 from benchmarks import export
+from plainrun.files import read_config
+from plainrun.policies import play
 
 SPACED = "tiny_envs:Spaced"
 OBSERVATIONS = [name for name in SPACES if name not in ("text", "sequence", "largest_float")]
@@ -107,7 +109,7 @@ def test_every_script_exports_to_a_file_that_plays_as_it_does(name, folder):
     with common.make_env(common.RunArgs(**tiny_env(name))) as env:
         for seed in range(20):
             state = {"memory": np.zeros(memory_shape, np.float32)} if memory_shape else {}
-            for obs, expected, *_ in common.play(env, policy, seed):
+            for obs, expected, *_ in play(env, policy, seed):
                 inputs = {key: part[None] for key, part in obs.items()} if isinstance(obs, dict) else {}
                 action, *memory = session.run(None, (inputs or {"obs": obs[None]}) | state)
                 state = dict(zip(state, memory, strict=True))
@@ -235,7 +237,7 @@ def test_a_policy_that_the_file_would_not_match_is_not_written(
 def test_a_released_run_is_exported_by_its_own_script_and_older_common(command, tmp_path):
     with tarfile.open(ROOT / "tests" / "released" / "format-1" / "runs.tar.xz") as tar:
         tar.extractall(members=[item for item in tar if item.name.startswith("dqn-frames/")], filter="data")
-    env = common.read_config(tmp_path / "dqn-frames")["args"]["env"]
+    env = read_config(tmp_path / "dqn-frames")["args"]["env"]
     shutil.copy(ROOT / "tests" / "released" / "released_envs.py", "dqn-frames/source")
     status, out, error = command("dqn-frames", "--script", "dqn-frames/source/dqn.py", "--env", env)
     assert status == 0 and "obs: tensor(uint8) [batch, 4," in out and "differs" not in error

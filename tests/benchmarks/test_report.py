@@ -14,8 +14,8 @@ from PIL import Image
 
 pytest.importorskip("matplotlib")
 
-import common
 from benchmarks import plots, scores
+from plainrun.logs import Curves
 
 draw = plots.draw
 
@@ -230,7 +230,7 @@ def test_a_run_without_training_episodes_is_drawn_from_its_evaluations(here):
 
 def write_events(folder, number, first_step, points):
     with (folder / f"events.out.tfevents.{number:06}").open("wb") as file:
-        curves = common.Curves(file, first_step)
+        curves = Curves(file, first_step)
         for step, value in points:
             curves.add(step, {"losses/q": value})
 

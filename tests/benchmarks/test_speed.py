@@ -17,6 +17,7 @@ import common
 from benchmarks import speed, speed_envs, speed_pixels, speed_tables, speed_worker
 from benchmarks.speed_cases import SOLVE, THROUGHPUT
 from benchmarks.words import without_paths
+from plainrun.workers import start_workers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="speed.py needs Linux")
 
@@ -176,7 +177,7 @@ def test_both_sides_see_the_same_pong():
 
 @pytest.mark.parametrize("parallel", [False, True])
 def test_the_parallel_part_counts_the_steps_of_all_copies(parallel, monkeypatch):
-    started, start_workers = [], common.start_workers
+    started, start_workers = [], start_workers
     monkeypatch.setattr(common, "start_workers", lambda *args: started.append(1) or start_workers(*args))
     job = first_round("parallel", "sleeping")[parallel] | {"warm_up": 16, "steps": 32}
     job["flags"] += ["--rollout-steps", "2", "--epochs", "1"]

@@ -12,6 +12,8 @@ from support import contents, crash_at, curves, read_json, resume, walk
 
 import common
 from benchmarks import track
+from plainrun.logs import Curves
+from plainrun.policies import play
 
 FLAGS = {"log_every": 16, "eval_episodes": 1, "eval_every": 32, "checkpoint_every": 48}
 
@@ -131,7 +133,7 @@ def test_following_sends_new_points_and_new_runs(tmp_path, monkeypatch):
 
 
 def test_a_step_whose_evaluation_is_under_way_is_not_sent_in_part(folder, monkeypatch):
-    play = common.play
+    play = play
 
     def play_while_tracking(*args):
         send(folder)
@@ -158,7 +160,7 @@ def test_a_new_run_in_a_followed_runs_place_is_another_run(folder, tmp_path, mon
 def test_each_project_gets_the_whole_run_however_long(folder):
     walk("ppo", folder, **FLAGS)
     with open(folder / "events.out.tfevents.999999", "wb") as file:
-        more = common.Curves(file, first_step=97)
+        more = Curves(file, first_step=97)
         for step in range(97, 10_200):  # TensorBoard keeps a sample of 10,000 unless told otherwise
             more.add(step, {"x": step})
     tracker = track.Tracker(folder, track.Args(dirs=(), project="long"))

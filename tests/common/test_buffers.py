@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import comparable, new_run
 
 import common
+from plainrun.state import pack, restore
 
 
 def play(run, copies, steps, seed=0):
@@ -38,8 +39,8 @@ def counted(capacity, steps):
 
 def saved_and_restored(source, target):
     file = io.BytesIO()
-    torch.save(common.pack(source), file)
-    common.restore(target, torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    torch.save(pack(source), file)
+    restore(target, torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     return file.tell()
 
 
@@ -215,6 +216,6 @@ def test_priorities_survive_a_resume(capacity, steps):
 
 def test_a_non_finite_error_leaves_the_priorities_alone():
     priorities = prioritised([1.0, 3], capacity=4)
-    before = comparable(common.pack(priorities))
+    before = comparable(pack(priorities))
     priorities.update(np.arange(2), torch.tensor([torch.nan, torch.inf]))
-    assert comparable(common.pack(priorities)) == before
+    assert comparable(pack(priorities)) == before

@@ -12,13 +12,14 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from mathematics import close
 
 import common
+from plainrun.spaces import describe_space
 
 ALL = ["observations", "actions", "rewards", "next_observations", "terminals"]
 VECTOR, CHOICE = Box(-99, 99, (2,)), Discrete(3)
 
 
 def spaces(observations=VECTOR, actions=CHOICE):
-    return common.Spaces(*map(common.describe_space, (observations, actions)), 0, False)
+    return common.Spaces(*map(describe_space, (observations, actions)), 0, False)
 
 
 def arrays(**changes):

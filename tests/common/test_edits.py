@@ -8,6 +8,7 @@ from mathematics import close, spy
 from support import checkpoint, contents, curves, new_run, read_json, rows, script, walk
 
 import common
+from plainrun.state import pack, restore
 
 UNCHANGED = "--- algos/dqn.py\n"
 
@@ -71,7 +72,7 @@ def test_infos_are_those_of_the_latest_step_even_if_it_ended_an_episode():
 def test_a_resumed_episode_has_its_info_back():
     envs, resumed = (common.Envs(new_run("editing:Costly"), 3) for _ in range(2))
     envs.step(np.ones(3, int))
-    common.restore(resumed, common.pack(envs))
+    restore(resumed, pack(envs))
     assert resumed.infos == envs.infos
 
 

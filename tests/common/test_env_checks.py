@@ -9,6 +9,7 @@ from support import checkpoint, crash_at, outcome, refusal, resume, sampled, tin
 
 import common
 from algos import td3
+from plainrun.policies import play
 
 
 @pytest.fixture
@@ -77,7 +78,7 @@ def test_a_played_episode_holds_the_actions_that_were_sent(folder):
         td3.load_policy(folder),
         common.make_env(td3.Args(resume=folder, env="awkward_envs:Meddler")),
     )
-    for obs, action, *_ in common.play(env, policy, seed=0):
+    for obs, action, *_ in play(env, policy, seed=0):
         assert action == policy(obs) != 0
 
 

@@ -12,6 +12,9 @@ from gymnasium.spaces import Box
 from support import SCRIPTS, command, fields, refusal, script, typed_walk, walk
 
 import common
+from plainrun.flags import LIMITS, flag
+from plainrun.machine import available_memory
+from plainrun.spaces import describe_space, rebuild_space
 
 ABSURD = {
     "hidden": (1_000_000, 1_000_000),
@@ -28,18 +31,18 @@ ABSURD = {
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_absurd_sizes_are_refused_by_name(name):
     for key in ABSURD.keys() & fields(name).keys():
-        with pytest.raises(common.BadInput, match=common.flag(key)):
+        with pytest.raises(common.BadInput, match=flag(key)):
             script(name).Args(**{key: ABSURD[key]})
 
 
-@pytest.mark.parametrize("key", common.LIMITS)
+@pytest.mark.parametrize("key", LIMITS)
 def test_each_limit_holds_exactly_and_is_in_the_manual(key):
-    args, limit = script(next(name for name in SCRIPTS if key in fields(name))).Args, common.LIMITS[key]
+    args, limit = script(next(name for name in SCRIPTS if key in fields(name))).Args, LIMITS[key]
     args(**{key: limit if limit < 2**53 else limit / 2})
-    with pytest.raises(common.BadInput, match=common.flag(key)):
+    with pytest.raises(common.BadInput, match=flag(key)):
         args(**{key: limit + 1 if limit < 2**53 else limit * 2})
     limits = (support.ROOT / "docs" / "runs.md").read_text().split("## Limits")[1]
-    stated = re.search(rf"`{common.flag(key)}`.*\| ([\d,e]+) \|", limits)[1]
+    stated = re.search(rf"`{flag(key)}`.*\| ([\d,e]+) \|", limits)[1]
     assert float(stated.replace(",", "")) == float(limit)
 
 
@@ -77,13 +80,13 @@ def test_learning_that_would_never_start_is_warned_of(starts, warned, folder, ca
 )
 def test_a_large_images_bounds_are_stored_briefly_and_come_back_whole(high):
     space = Box(0, np.broadcast_to(high, (480, 640, 3)), dtype=np.uint16)
-    text = json.dumps(common.describe_space(space))
-    assert len(text) < 10_000 and common.rebuild_space(json.loads(text)) == space
+    text = json.dumps(describe_space(space))
+    assert len(text) < 10_000 and rebuild_space(json.loads(text)) == space
 
 
 def test_uneven_and_infinite_bounds_of_a_large_box_come_back_whole():
     high = np.float32([*range(1, 2000), np.inf])
-    assert common.rebuild_space(common.describe_space(Box(-high, high))) == Box(-high, high)
+    assert rebuild_space(describe_space(Box(-high, high))) == Box(-high, high)
 
 
 def system_files(files):
@@ -119,7 +122,7 @@ CGROUPS = {
 @pytest.mark.parametrize("layout", CGROUPS)
 def test_a_replay_must_fit_the_cgroups_limit(layout, folder):
     with system_files(CGROUPS[layout]):
-        assert common.available_memory() == 5_000_000
+        assert available_memory() == 5_000_000
         with pytest.raises(common.BadInput, match="--buffer-size"):
             walk("dqn", folder, buffer_size=1_000_000)
     assert not folder.exists()
@@ -127,4 +130,4 @@ def test_a_replay_must_fit_the_cgroups_limit(layout, folder):
 
 def test_without_cgroups_the_machines_memory_is_the_limit():
     with system_files({}), mock.patch("os.sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 10}.get):
-        assert common.available_memory() == 40_960
+        assert available_memory() == 40_960

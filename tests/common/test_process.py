@@ -25,6 +25,7 @@ import torch
 from support import ROOT, SCRIPTS, checkpoint, outcome, sampled, tiny_env, typed_walk, walk
 
 import common
+from plainrun.policies import play
 
 # Children are forked from a server that has done the imports, which would otherwise take seconds each time.
 processes = multiprocessing.get_context("forkserver")
@@ -123,7 +124,7 @@ def test_sighup_stays_ignored_under_nohup(folder):
 
 def send_in_evaluation(count, number):
     """From now on, the `count`th evaluation gets this signal. If it goes on, the status is 99."""
-    play, calls = common.play, itertools.count(1)
+    play, calls = play, itertools.count(1)
 
     def signalled(*args):
         if next(calls) == count:

@@ -30,6 +30,7 @@ from support import (
 from tiny_envs import Counter, Spaced, Walk
 
 import common
+from plainrun.state import pack, restore
 
 WALK = ["--env", "tiny_envs:Walk"]
 
@@ -409,22 +410,22 @@ def layer():
 def test_state_is_restored_in_place(make, tmp_path):
     np.random.seed(0)
     source, target = make(), make()
-    torch.save(common.pack(source), tmp_path / "last.pt")
-    common.restore(target, checkpoint(tmp_path))
-    assert support.comparable(common.pack(target)) == support.comparable(common.pack(source))
+    torch.save(pack(source), tmp_path / "last.pt")
+    restore(target, checkpoint(tmp_path))
+    assert support.comparable(pack(target)) == support.comparable(pack(source))
 
 
 @pytest.mark.parametrize("make", [lambda: [layer()], lambda: {0: layer()}], ids=["list", "dict"])
 def test_networks_inside_a_container_are_restored(make):
     source, target = make(), make()
     network = target[0]
-    common.restore(target, common.pack(source))
+    restore(target, pack(source))
     assert target[0] is network and torch.equal(network.weight, source[0].weight)
 
 
 def test_an_array_inside_a_dict_comes_back_as_an_array():
     target = {"visits": np.zeros(2)}
-    common.restore(target, common.pack({"visits": np.ones(2)}))
+    restore(target, pack({"visits": np.ones(2)}))
     assert isinstance(target["visits"], np.ndarray) and target["visits"].tolist() == [1, 1]
 
 
@@ -439,7 +440,7 @@ def test_state_that_cannot_be_restored_is_refused_before_training(item, folder):
 
 def test_a_slice_is_saved_without_the_rest_of_its_storage():
     for whole in (torch.zeros(10_000), np.zeros(10_000, np.float32)):
-        assert common.pack(whole[:2]).untyped_storage().nbytes() == 8
+        assert pack(whole[:2]).untyped_storage().nbytes() == 8
 
 
 def test_arguments_can_be_sent_to_another_process():

@@ -14,13 +14,16 @@ from support import new_run
 from tiny_envs import SPACES, Counter, Spaced
 
 import common
+from plainrun.randomness import SEED_STREAMS, episode_seed
+from plainrun.spaces import describe_space, rebuild_space
+from plainrun.state import pack, restore
 
 OBSERVATIONS = sorted(SPACES.keys() - {"text", "sequence"})
 ACTIONS = [name for name in OBSERVATIONS if SPACES[name].shape is not None and len(SPACES[name].shape) < 3]
 
 
 def spaces(observations=SPACES["box"], actions=SPACES["box"], bins=0, pixels=True):
-    return common.Spaces(common.describe_space(observations), common.describe_space(actions), bins, pixels)
+    return common.Spaces(describe_space(observations), describe_space(actions), bins, pixels)
 
 
 def make_env(env, **flags):
@@ -70,16 +73,16 @@ def test_a_fault_in_the_users_module_keeps_its_traceback(module_here, source, er
 
 def test_every_episode_has_its_own_seed():
     keys = [*itertools.product(["train"], range(5), range(5), range(5))]
-    keys += itertools.product(set(common.SEED_STREAMS) - {"train"}, range(5), range(5))
-    assert len({common.episode_seed(*key) for key in keys}) == len(keys)
+    keys += itertools.product(set(SEED_STREAMS) - {"train"}, range(5), range(5))
+    assert len({episode_seed(*key) for key in keys}) == len(keys)
 
 
 @pytest.mark.parametrize("name", OBSERVATIONS)
 def test_a_space_survives_being_written_as_plain_values(name):
-    description = json.loads(json.dumps(common.describe_space(SPACES[name])))
-    rebuilt = common.rebuild_space(description)
+    description = json.loads(json.dumps(describe_space(SPACES[name])))
+    rebuilt = rebuild_space(description)
     assert type(rebuilt) is type(SPACES[name]) and rebuilt.dtype == SPACES[name].dtype
-    assert rebuilt.contains(SPACES[name].sample()) and common.describe_space(rebuilt) == description
+    assert rebuilt.contains(SPACES[name].sample()) and describe_space(rebuilt) == description
 
 
 @pytest.mark.parametrize("pixels", [False, True])
@@ -213,7 +216,7 @@ def test_rewards_are_divided_by_the_spread_of_their_discounted_sum(seed, cut, ga
 
     first, resumed = common.RewardNormalizer(2, gamma), common.RewardNormalizer(2, gamma)
     first(torch.from_numpy(reward[:cut]), torch.from_numpy(age[:cut]))
-    common.restore(resumed, common.pack(first))
+    restore(resumed, pack(first))
     scaled = resumed(torch.from_numpy(reward[cut:]), torch.from_numpy(age[cut:]))
     np.testing.assert_allclose(scaled, reward[cut:] / np.std(sums), rtol=1e-4)
 

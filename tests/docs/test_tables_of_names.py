@@ -6,7 +6,7 @@ import re
 import pytest
 from support import ROOT, SCRIPTS, curves, fields, walk
 
-import common
+from plainrun.flags import flag
 
 
 def page(name):
@@ -27,7 +27,7 @@ def test_every_logged_tag_is_explained(name, folder):
 
 
 def test_each_flag_that_is_given_as_ours_exists():
-    ours = {common.flag(key) for name in SCRIPTS for key in fields(name)}
+    ours = {flag(key) for name in SCRIPTS for key in fields(name)}
     given = {word for word in column("switching.md", 0) if word.startswith("--")} - {
         "--track",
         "--capture-video",

@@ -1,0 +1,177 @@
+"""The flags that every script has, and how a script's flags are read."""
+
+import argparse
+import dataclasses
+import functools
+import os
+import reprlib
+import shlex
+import sys
+import typing
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+import tyro
+
+from plainrun.errors import BadInput, require
+from plainrun.files import (
+    plain,
+    read_config,
+)
+from plainrun.flag_types import (
+    Count,
+    Json,
+    Location,
+    Rule,
+    Size,
+)
+
+T = TypeVar("T")
+
+NOT_STORED = ("run_dir", "resume", "dry_run")
+# Like total_steps, these may change on resume: they have no effect on what is learned.
+RESUME_MAY_CHANGE = {
+    *("device", "threads", "parallel_envs", "exact_resume", "log_every"),
+    *("eval_every", "eval_episodes", "eval_stochastic", "checkpoint_every", "keep_every"),
+}
+LIMITS = {  # far above real use, so that a slip of the finger is refused before it fills the memory
+    "seed": 2**32 - 1, "threads": 1024, "num_envs": 10**5, "rollout_steps": 10**7, "batch_size": 10**7,
+    "n_step": 10**4, "atoms": 10**4, "memory_size": 10**4, "eval_episodes": 10**6, "reward_scale": 10**30,
+    "epoch_batches": 10**6, "lr_find_batches": 10**6, "epochs": 10**12,
+}  # fmt: skip
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def new_default(default: T, older_runs: T) -> T:
+    """The default of a flag that runs in format 1 lack, or had another default for. They keep theirs."""
+    return dataclasses.field(default=default, metadata={"older_runs": older_runs})
+
+
+@dataclasses.dataclass(kw_only=True)
+class RunArgs:
+    """The flags of every script. One that is not given comes from the resumed run, or else the preset."""
+
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env_kwargs: Json = dataclasses.field(default_factory=dict)  # a JSON object for the environment
+    max_episode_steps: Count = 0  # a time limit; 0 keeps the environment's own
+    seed: Count = 1  # of the networks, the exploration and the episodes
+    total_steps: Size = 100_000  # environment steps, summed over all copies
+    device: str = "cpu"  # cpu, cuda or mps
+    threads: Size = 1  # torch's CPU threads; more help only large networks
+    parallel_envs: bool = False  # step each copy in a process of its own, which helps a slow environment
+    run_dir: Location = None  # by default a new folder under runs/; the same command continues it
+    resume: Location = None  # a run folder to continue with its saved flags
+    dry_run: bool = False  # only check the flags, the environment and the data; write nothing
+    exact_resume: bool = True  # rebuild unfinished episodes on resume by repeating their actions
+    eval_every: Count = 100_000  # steps between evaluations; 0 leaves only the final one
+    eval_episodes: Count = 8  # episodes in an evaluation; 0 for none at all
+    checkpoint_every: Count = 10_000  # steps between writes of last.pt; by default, fewer if they are slow
+    keep_every: Count = 0  # steps between kept snapshots of the policy, step-N.pt; 0 for none
+    log_every: Size = 1_000  # steps between points on the loss curves
+    conventions: Size = new_default(2, older_runs=1)  # 1 treats Atari and colour frames as format 1 did
+
+    def __new__(cls, **given: Any) -> Self:
+        self = super().__new__(cls)
+        vars(self)["_given"] = set(given)  # __init__ cannot tell a default from a value that equals it
+        return self
+
+    def __post_init__(self) -> None:
+        given = vars(self).pop("_given")
+        defaults = dict(self.PRESETS.get(str(getattr(self, "preset", None)), {}))
+        if self.resume is not None:
+            defaults = complete_flags(type(self), read_config(Path(self.resume))["args"])
+            require_typed_env(defaults["env"], self.env if "env" in given else None)
+        elif self.run_dir is not None and os.path.isfile(Path(self.run_dir, "config.json")):
+            saved = complete_flags(type(self), read_config(Path(self.run_dir))["args"])
+            for field in dataclasses.fields(self):  # the command that began an older run still continues it
+                if saved["conventions"] == 1 and "older_runs" in field.metadata:
+                    defaults[field.name] = saved[field.name]
+        for name in (defaults.keys() & vars(self).keys()) - given:
+            setattr(self, name, defaults[name])
+        self.validate()
+
+    def validate(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value, kind = field.name, getattr(self, field.name), field.type
+            if value is not None and type(None) in typing.get_args(kind):  # X | None
+                kind = typing.get_args(kind)[0]
+            details = typing.get_args(kind)
+            if typing.get_origin(kind) is Literal:
+                require(value in details, f"{flag(name)} must be one of {details}, not {value!r}")
+            for rule in (detail for detail in details if isinstance(detail, Rule)):
+                converted = None
+                with suppress(TypeError, ValueError, OverflowError, RecursionError):
+                    converted = rule.convert(value)
+                if converted is None or not rule.accepts(converted):
+                    raise BadInput(f"{flag(name)} must be {rule.expected}, not {reprlib.repr(value)}")
+                if name in LIMITS:
+                    require(converted <= LIMITS[name], f"{flag(name)} must be at most {LIMITS[name]:,}")
+                setattr(self, name, converted)
+        require(isinstance(self.env, str), f"--env must be an id or module:name, not {self.env!r}")
+        self.device = str(self.device)
+
+
+ArgsT = TypeVar("ArgsT", bound="RunArgs")
+
+
+def complete_flags(args_type: type[RunArgs], saved: dict[str, Any]) -> dict[str, Any]:
+    """A stored run's flags, and each one added since at the value that keeps the run's behaviour."""
+    added = {}
+    for field in dataclasses.fields(args_type):
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        if field.name not in NOT_STORED and default is not dataclasses.MISSING:
+            added[field.name] = field.metadata.get("older_runs", default)
+    return dict(plain(added) | saved)
+
+
+def stored_args(args_type: type[ArgsT], saved: dict[str, Any]) -> ArgsT:
+    return args_type(**complete_flags(args_type, saved))
+
+
+def differences(old: dict[str, Any], args: RunArgs, ignored: set[str]) -> str:
+    """Those of a stored run's flags that `args` has other values for."""
+    new = plain(dataclasses.asdict(args))
+    changed = [name for name, value in old.items() if name not in ignored and new.get(name, value) != value]
+    return ", ".join(f"{flag(name)} {old[name]}" for name in sorted(changed))
+
+
+def require_typed_env(saved: str, typed: str | None) -> None:
+    """A stored file must not choose code to run, and `module:name` would import a module."""
+    message = f"this run's environment imports a module; if you trust it, add --env {shlex.quote(saved)}"
+    require(":" not in saved or typed is not None, message)
+
+
+def parse(args_type: type[ArgsT], description: str | None, words: Sequence[str] | None = None) -> ArgsT:
+    """Read the command line, after a look at the flags that decide the others' defaults."""
+    words = sys.argv[1:] if words is None else list(words)
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name in ["env", "resume", "run_dir", *(["preset"] if args_type.PRESETS else [])]:
+        peek.add_argument(*{flag(name), f"--{name}"}, nargs="?")
+    known, _ = peek.parse_known_args(words)
+    defaults = args_type(**{name: word for name, word in vars(known).items() if word not in (None, "None")})
+    if "--help" in words or "-h" in words:
+        show_help(defaults, description)
+    return tyro.cli(args_type, default=defaults, description=description, args=words)
+
+
+def show_help(defaults: RunArgs, description: str | None) -> None:
+    """The algorithm's flags, and then the run's. tyro gives each nested dataclass a group."""
+    kind, shared = type(defaults), vars(RunArgs()).keys() - {"env", "total_steps"}
+    types = {field.name: field.type for field in dataclasses.fields(kind)}
+    groups = []
+    for title, hidden in ("algorithm", shared), ("run", types.keys() - shared):
+        fields = [(name, Annotated[types[name], tyro.conf.Suppress], None) for name in hidden]
+        view = dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), kw_only=True)
+        view.__module__, view.__doc__ = kind.__module__, " "  # so that tyro finds the comments
+        build = functools.partial(view, **{name: getattr(defaults, name) for name in types})
+        default = dataclasses.field(default_factory=build)
+        groups.append((title, view, default))
+    flags = dataclasses.make_dataclass("Flags", groups)
+    tyro.cli(flags, description=description, args=["--help"], config=(tyro.conf.OmitArgPrefixes,))

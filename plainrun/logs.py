@@ -1,0 +1,170 @@
+"""What a run reports while it trains."""
+
+import csv
+import io
+import math
+import operator
+import shlex
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from tensorboard.compat.proto import event_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor
+from tqdm import tqdm
+
+from plainrun.arrays import as_tensor, check_finite
+from plainrun.copies import Episode
+from plainrun.errors import say
+from plainrun.files import write_atomically
+from plainrun.folder import COLUMNS, RunFolder
+from plainrun.source import PROJECT
+
+
+class Curves:
+    """A TensorBoard event file. SummaryWriter writes from a thread, which a full disk only crashes."""
+
+    def __init__(self, file: IO[bytes], first_step: int) -> None:
+        self.records, self.flush = RecordWriter(file), file.flush
+        self.write(file_version="brain.Event:2")
+        self.write(step=first_step, session_log={"status": "START"})  # hides older points from this step on
+
+    def write(self, **event: Any) -> None:
+        self.records.write(event_pb2.Event(wall_time=time.time(), **event).SerializeToString())
+
+    def add(self, step: int, points: dict[str, Any]) -> None:
+        values = [{"tag": tag, "simple_value": float(value)} for tag, value in points.items()]
+        self.write(step=step, summary={"value": values})
+
+
+class Logs:
+    """The CSV files, TensorBoard, the progress bar and the closing lines. Rows wait here until `flush`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder, self.total_steps = folder, folder.args.total_steps
+        self.headers: dict[str, Sequence[str]] = dict(COLUMNS)
+        self.rows: dict[str, list[dict[str, Any]]] = {table: [] for table in COLUMNS}
+        self.points: list[tuple[int, dict[str, Any]]] = []
+        self.metrics: dict[str, Tensor | float] = {}
+        self.recent_returns: deque[float] = deque(maxlen=20)
+        self.curves = Curves(io.BytesIO(), 0)  # these two are replaced by `open`
+        self.bar: tqdm[Any] = tqdm(disable=True)
+
+    def rewind(self, step: int) -> None:
+        """Take up a resumed run's rows as far as its checkpoint. The later ones will be written again."""
+        self.points.clear()
+        self.recent_returns.clear()
+        for table in COLUMNS:
+            self.rows[table] = [row for row in self.folder.read_rows(table) if float(row["step"]) <= step]
+            if self.rows[table]:
+                self.headers[table] = list(self.rows[table][0])
+        self.recent_returns.extend(float(row["return"]) for row in self.rows["episodes"])
+
+    def open(self, step: int, cleanup: ExitStack) -> None:
+        for table in COLUMNS:
+            content = self.take_rows(table, with_header=True)
+            write_atomically(self.folder.file(f"{table}.csv"), operator.methodcaller("write", content))
+        starts = len([*self.folder.absolute.glob("events.out.tfevents.*")])  # read in order of name
+        file = self.folder.file(f"events.out.tfevents.{starts:06}").open("ab")
+        self.curves = Curves(file, step + 1)
+        hidden = not (sys.stderr and sys.stderr.isatty())
+        self.bar = tqdm(total=self.total_steps, initial=step, unit="step", unit_scale=True, disable=hidden)
+
+        @cleanup.callback
+        def close() -> None:
+            with suppress(OSError), self.bar:  # a full disk has been reported already, by a write
+                file.close()
+
+    def take_rows(self, table: str, with_header: bool = False) -> bytes:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, self.headers[table], lineterminator="\n")
+        if with_header:
+            writer.writeheader()
+        writer.writerows(self.rows[table])
+        self.rows[table].clear()
+        return text.getvalue().encode()
+
+    def flush(self) -> None:
+        for step, points in self.points:
+            self.curves.add(step, points)
+        self.points.clear()
+        self.curves.flush()
+        for table in COLUMNS:
+            with self.folder.file(f"{table}.csv").open("ab") as file:
+                file.write(self.take_rows(table, with_header=file.tell() == 0))
+
+    def add_row(self, table: str, step: int, seconds: float, *values: float) -> None:
+        row = step, *values, f"{seconds:.3f}"
+        self.rows[table].append(dict(zip(COLUMNS[table], row, strict=True)))
+
+    def add_episodes(self, step: int, seconds: float, episodes: list[Episode]) -> None:
+        points: dict[str, list[float]] = {}
+        for episode in episodes:
+            self.add_row("episodes", step, seconds, episode.total, episode.length)
+            self.recent_returns.append(episode.total)
+            numbers = {f"info/{key}": value for key, value in episode.info.items()}
+            numbers |= {"charts/episodic_return": episode.total, "charts/episodic_length": episode.length}
+            for tag, value in numbers.items():
+                if isinstance(value, int | float | np.integer | np.floating | np.bool_):
+                    points.setdefault(tag, []).append(float(value))
+        self.points.append((step, {tag: sum(values) / len(values) for tag, values in points.items()}))
+
+    def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:
+        for name, value in metrics.items():
+            self.metrics[name] = value = value if isinstance(value, float) else as_tensor(name, value)
+            if name.endswith("loss"):
+                check_finite(name, float(value.sum()) if isinstance(value, Tensor) else value, step)
+
+    def write_metrics(self, step: int, speed: float) -> None:
+        score = f"return {np.mean(self.recent_returns):.1f}" if self.recent_returns else "no episode yet"
+        if not self.recent_returns and "validation_loss" in self.metrics:
+            score = f"validation loss {self.metrics['validation_loss']:.3g}"
+        points: dict[str, Tensor | float] = {"charts/SPS": speed}
+        for name, value in self.metrics.items():
+            if isinstance(value, Tensor) and value.ndim:
+                points[f"losses/{name}_std"] = value.float().std(correction=0)
+                name, value = f"{name}_mean", value.float().mean()
+            points[f"losses/{name}"] = value
+        self.metrics.clear()
+        self.points.append((step, points))
+        self.flush()
+        bar, total, shown = self.bar, self.total_steps, self.bar.n or 0
+        if bar.disable and 5 * step // total > 5 * shown // total:  # a pipe gets five lines
+            say(f"step {step:,} of {total:,}, {score}, {speed:,.0f} steps/s", sys.stdout)
+            bar.n = step
+        bar.set_postfix_str(score, refresh=False)
+        bar.update(min(step, total) - shown)
+
+    def command(self, script: Path, *flags: str) -> str:
+        """The shell command that runs a script, installed or not, on this run's folder."""
+        installed = PROJECT in script.parents and not (PROJECT / "plainrun").is_dir()
+        path = script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script
+        program = ["plainrl-" + script.stem.replace("_", "-")] if installed else ["python", str(path)]
+        env = ["--env", self.folder.args.env] if ":" in self.folder.args.env else []
+        return shlex.join([*program, *flags, str(self.folder.path), *env])
+
+    def conclude(self, step: int, seconds: float, result: dict[str, Any], episodes: int) -> None:
+        self.bar.close()
+        folder, script, home = self.folder.path, self.folder.script, PROJECT
+        mean, std = result["eval_return_mean"], result["eval_return_std"]
+        scores = [] if mean is None else [f"Final return {estimate(mean, std, episodes)}"]
+        if returns := self.recent_returns:
+            scores.append(f"Training return {estimate(np.mean(returns), np.std(returns), len(returns))}")
+        lines = [f"Trained for {step:,} steps in {seconds:.1f} s. Saved in {folder}", ". ".join(scores)]
+        lines.append(f"Curves:   {shlex.join(['tensorboard', '--logdir', str(folder)])}")
+        if (evaluate := home / "benchmarks" / "evaluate.py").exists():
+            copied = [] if script.parent == home / "algos" else ["--script", str(script)]
+            lines.append(f"Evaluate: {self.command(evaluate, *copied)}")
+        say("\n".join(filter(None, lines)), sys.stdout)
+
+
+def estimate(mean: Any, std: Any, episodes: int) -> str:
+    if episodes < 2:
+        return f"{mean:.1f} (1 episode)"
+    return f"{mean:.1f} +/- {std / math.sqrt(episodes - 1):.1f} (standard error, {episodes} episodes)"

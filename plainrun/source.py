@@ -1,0 +1,45 @@
+"""The code that a run is made of, which its folder keeps a copy of."""
+
+import ast
+import hashlib
+from pathlib import Path
+
+PLAINRUN = Path(__file__).resolve().parent
+# The folder with algos/ and benchmarks/: a checkout, or else the package plainrl that a wheel puts beside us.
+PROJECT = PLAINRUN.parent if (PLAINRUN.parent / "algos").is_dir() else PLAINRUN.with_name("plainrl")
+
+
+def own_modules(script: Path) -> list[Path]:
+    """The files beside a script, or in folders beside it, that it imports, directly or through each other."""
+    found = [script]
+    for file in found:
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            level, package = (node.level, node.module or "") if isinstance(node, ast.ImportFrom) else (0, "")
+            for alias in node.names:
+                path = file.parents[level - 1] if level else script.parent
+                for part in f"{package}.{alias.name}".lstrip(".").split("."):
+                    path = path / part
+                    for module in (Path(f"{path}.py"), path / "__init__.py"):
+                        ours = module.is_relative_to(script.parent) and module.name != "common.py"
+                        if ours and module.is_file() and module not in found:
+                            found.append(module)
+    return found[1:]
+
+
+def source_files(script: Path) -> dict[str, Path]:
+    """All that a script runs, by the names that make a folder of them run with nothing of ours installed."""
+    script = script.resolve()
+    places = script.parent, script.parent.parent, PROJECT  # where a script's `import common` looks
+    common = next(place / "common.py" for place in places if (place / "common.py").is_file())
+    files = {script.name: script, "common.py": common}
+    files |= {path.relative_to(script.parent).as_posix(): path for path in own_modules(script)}
+    if b"plainrun" in common.read_bytes():  # a user's common.py may hold the whole run itself
+        package = common.with_name("plainrun") if common.with_name("plainrun").is_dir() else PLAINRUN
+        files |= {f"plainrun/{path.name}": path for path in sorted(package.glob("*.py"))}
+    return files
+
+
+def source_hash(script: Path) -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in source_files(script).values())).hexdigest()
