@@ -7,11 +7,12 @@ showing the policy that mean in place of the feature's true value. The return lo
 """
 
 import functools
+import importlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -20,29 +21,31 @@ import tyro
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple, flatdim, flatten, unflatten
 from tqdm import tqdm
 
-if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
+if not __package__:  # run as a file, so start again inside the package
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-    import common
-    from benchmarks import evaluate
-else:
-    from .. import common
-    from . import evaluate
-from plainrun.environments import Env
-from plainrun.policies import play
-from plainrun.spaces import describe_space
+    sys.exit(importlib.import_module("benchmarks.importance").main())
+
+from plainrun.arrays import Array, Env
+from plainrun.errors import clear_errors, require
+from plainrun.files import write_atomically
+from plainrun.policies import Policy, play
+from plainrun.spaces import Spaces, describe_space
+
+from .playing.opening import PlayArgs, is_masked, open_run
+from .playing.outputs import require_extra, require_output
 
 MOST_FEATURES = 1000  # each costs a whole evaluation
 MOST_BARS = 30
 
 
 @dataclass(kw_only=True)
-class Args(evaluate.PlayArgs):
+class Args(PlayArgs):
     chart: Path | None = Path("importance.png")  # a .png, .svg or .pdf file; None for the table alone
 
 
 class Feature(NamedTuple):
     name: str  # how Python would index it
-    columns: common.Array  # where it lies in the flattened observation
+    columns: Array  # where it lies in the flattened observation
     space: gym.Space[Any]  # that it is part of
 
 
@@ -52,7 +55,7 @@ class Score(NamedTuple):
     error: float  # the standard error of that mean
 
 
-def features(space: Any, columns: common.Array, name: str = "obs") -> Iterator[Feature]:
+def features(space: Any, columns: Array, name: str = "obs") -> Iterator[Feature]:
     """Each number is a feature, except that a one-hot code is one, and so is each channel of an image."""
     if isinstance(space, Discrete):
         yield Feature(name, columns, space)
@@ -63,7 +66,7 @@ def features(space: Any, columns: common.Array, name: str = "obs") -> Iterator[F
     else:
         columns = columns.reshape(space.shape)
         described = describe_space(space), describe_space(Discrete(1))
-        layout = common.Spaces(*described, action_bins=0, pixels=True, merge_frames=True)
+        layout = Spaces(*described, action_bins=0, pixels=True, merge_frames=True)
         if not layout.image:
             for index in np.ndindex(space.shape):
                 yield Feature(name + str(list(index) or ""), columns[index], space)
@@ -83,7 +86,7 @@ def parts(space: Any) -> list[tuple[str, Any]]:
     return [(repr(key), part) for key, part in pairs]
 
 
-def hold(space: gym.Space[Any], feature: Feature, mean: common.Array, obs: Any) -> Any:
+def hold(space: gym.Space[Any], feature: Feature, mean: Array, obs: Any) -> Any:
     """`obs` with one feature at its mean or, where that is not a valid value, at the nearest that is."""
     value = mean[feature.columns]
     if isinstance(feature.space, Discrete):
@@ -95,7 +98,7 @@ def hold(space: gym.Space[Any], feature: Feature, mean: common.Array, obs: Any) 
     return unflatten(space, flat)
 
 
-def baseline(env: Env, policy: common.Policy, seeds: list[int]) -> tuple[common.Array, common.Array]:
+def baseline(env: Env, policy: Policy, seeds: list[int]) -> tuple[Array, Array]:
     """Each episode's return, and the mean of the flattened observations that the policy acted on."""
     returns, total, steps = np.zeros(len(seeds)), np.zeros(policy.spaces.obs_size), 0
     for number, seed in enumerate(seeds):
@@ -121,23 +124,23 @@ def draw(scores: list[Score], title: str, path: Path) -> None:
         axes.set(
             title=title + shown, xlabel="return lost with the feature held at its mean (± standard error)"
         )
-        common.write_atomically(path, lambda file: figure.savefig(file, format=path.suffix[1:]))
+        write_atomically(path, lambda file: figure.savefig(file, format=path.suffix[1:]))
 
 
 def importance(args: Args) -> list[Score]:
     """Print and draw every feature's score, and give them with the most important first."""
     seeds, scores = args.seeds(), []
-    common.require(len(seeds) >= 2, "--episodes must be at least 2, to give a standard error")
+    require(len(seeds) >= 2, "--episodes must be at least 2, to give a standard error")
     if args.chart:
-        evaluate.require_output("--chart", args.chart, ".png", ".svg", ".pdf")
-        evaluate.require_extra("--chart", "matplotlib", "plot")
-    with evaluate.open_run(args) as (policy, env):
+        require_output("--chart", args.chart, ".png", ".svg", ".pdf")
+        require_extra("--chart", "matplotlib", "plot")
+    with open_run(args) as (policy, env):
         space = policy.spaces.observation_space
         found = list(features(space, np.arange(flatdim(space))))
-        if evaluate.is_masked(policy.spaces):  # a false mask would have the policy act illegally
+        if is_masked(policy.spaces):  # a false mask would have the policy act illegally
             found = [feature for feature in found if not feature.name.startswith("obs['action_mask']")]
         too_many = f"{len(found):,} features are too many to try one by one: the limit is {MOST_FEATURES:,}"
-        common.require(len(found) <= MOST_FEATURES, too_many)
+        require(len(found) <= MOST_FEATURES, too_many)
         returns, mean = baseline(env, policy, seeds)
         for feature in tqdm(found, unit="feature", leave=False, disable=None):
             held = functools.partial(hold, space, feature, mean)
@@ -160,7 +163,7 @@ def importance(args: Args) -> list[Score]:
 
 def main() -> None:
     torch.set_num_threads(1)  # more only slow a batch of one down
-    with common.clear_errors():
+    with clear_errors():
         importance(tyro.cli(Args, description=__doc__))
 
 

@@ -5,39 +5,32 @@
 Runs that differ only by seed form a variant. docs/reports.md describes the files that are written.
 """
 
+import importlib
 import itertools
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import tyro
 
+if not __package__:  # run as a file, so start again inside the package
+    sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
+    sys.exit(importlib.import_module("benchmarks.report").main())
+
+from plainrun.errors import BadInput, clear_errors, require, say
+
+from .formats import suite
+from .reporting import aggregate, csv_files, grouping, page
+
 try:
-    if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
-        sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-        import common
-        from benchmarks import aggregate, plots, report_csv, report_page, scores, suite
-    else:
-        from .. import common
-        from . import aggregate, plots, report_csv, report_page, scores, suite
+    from .reporting import plots
 except ModuleNotFoundError as error:
     if not str(error.name).startswith("matplotlib"):
         raise
-    common.say('error: a report needs matplotlib: pip install ".[plot]"')
+    say('error: a report needs matplotlib: pip install ".[plot]"')
     sys.exit(2)
-
-# Programs import these from here too.
-Row, Tasks, INTRODUCTION = report_csv.Row, scores.Tasks, report_page.INTRODUCTION
-csv_cell, write_csv, csv_files = report_csv.csv_cell, report_csv.write_csv, report_csv.csv_files
-with_interval, seed_rows, summary_row = report_csv.with_interval, report_csv.seed_rows, report_csv.summary_row
-curve_rows, pair_rows = report_csv.curve_rows, report_csv.pair_rows
-text, number, interval = report_page.text, report_page.number, report_page.interval
-average, table, budget = report_page.average, report_page.table, report_page.budget
-score_row, published_row, verdict = report_page.score_row, report_page.published_row, report_page.verdict
-probability_rows, machine_rows = report_page.probability_rows, report_page.machine_rows
-versions, markdown = report_page.versions, report_page.markdown
 
 
 @dataclass(kw_only=True)
@@ -50,11 +43,11 @@ class Args:
     suite: Path | None = None  # gives targets, published scores and ranges; by default the sweep's copy
 
 
-def draw_pictures(tasks: scores.Tasks, out: Path, extension: str = "png") -> dict[str, str]:
+def draw_pictures(tasks: grouping.Tasks, out: Path, extension: str) -> dict[str, str]:
     """Returns the file name for each task that has a curve."""
     pictures: dict[str, str] = {}
     taken = {"aggregate", "curves"}
-    for task, variants in scores.with_curves(tasks).items():
+    for task, variants in grouping.with_curves(tasks).items():
         env = suite.file_name(variants[0].first.env)
         stems = itertools.chain([env], (f"{env}.{n}" for n in itertools.count(2)))
         stem = next(stem for stem in stems if stem.lower() not in taken)
@@ -65,12 +58,12 @@ def draw_pictures(tasks: scores.Tasks, out: Path, extension: str = "png") -> dic
 
 
 def draw_overview(
-    tasks: scores.Tasks, comparison: aggregate.Comparison | None, out: Path, extension: str
+    tasks: grouping.Tasks, comparison: aggregate.Comparison | None, out: Path, extension: str
 ) -> None:
     grid, scores_picture = out / f"curves.{extension}", out / f"aggregate.{extension}"
     for path in (grid, scores_picture):
         path.unlink(missing_ok=True)  # an earlier report's would mislead if this one has none
-    if len(drawn := scores.with_curves(tasks)) > 1:
+    if len(drawn := grouping.with_curves(tasks)) > 1:
         plots.draw_grid(drawn, grid)
     if comparison:
         plots.draw_aggregate(comparison, scores_picture)
@@ -83,29 +76,29 @@ def default_out(folders: tuple[Path, ...]) -> Path:
 
 
 def report(args: Args) -> None:
-    common.require(args.folders, "give one or more run folders")
-    tasks = scores.group(scores.find_runs(args.folders, args.suite, args.metric, thinned=True))
+    require(args.folders, "give one or more run folders")
+    tasks = grouping.group(grouping.find_runs(args.folders, args.suite, args.metric))
     comparison = aggregate.compare(tasks, args.score)
-    files = report_csv.csv_files(tasks, args.score)
-    files["aggregate"] = list(report_csv.aggregate_rows(comparison)) if comparison else []
-    files["profiles"] = list(report_csv.profile_rows(comparison)) if comparison else []
+    files = csv_files.rows_by_file(tasks, args.score)
+    files["aggregate"] = list(csv_files.aggregate_rows(comparison)) if comparison else []
+    files["profiles"] = list(csv_files.profile_rows(comparison)) if comparison else []
     out = Path(args.out or default_out(args.folders))
     try:
         out.mkdir(parents=True, exist_ok=True)
         for name, rows in files.items():
-            report_csv.write_csv(out / f"{name}.csv", rows)
+            csv_files.write_csv(out / f"{name}.csv", rows)
         draw_overview(tasks, comparison, out, args.format)
         pictures = draw_pictures(tasks, out, args.format)
-        opening = report_page.overview(tasks, comparison, args.format)
-        paragraphs = report_page.markdown(tasks, pictures, args.score, opening)
+        opening = page.overview(tasks, comparison, args.format)
+        paragraphs = page.paragraphs(tasks, pictures, args.score, opening)
         (out / "report.md").write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
     except OSError as error:
-        raise common.BadInput(f"cannot write to {out} ({error.strerror}): use another --out") from error
+        raise BadInput(f"cannot write to {out} ({error.strerror}): use another --out") from error
     print(f"Wrote {out / 'report.md'}, with its pictures and CSV files.")
 
 
 def main() -> None:
-    with common.clear_errors():
+    with clear_errors():
         report(tyro.cli(Args, description=__doc__))
 
 

@@ -6,6 +6,7 @@ Each DIR is a run folder, or a folder that holds some. W&B's own variables apply
     python benchmarks/track.py runs --project NAME --follow
 """
 
+import importlib
 import json
 import os
 import re
@@ -16,20 +17,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import sleep
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import filelock
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 
-if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
+if not __package__:  # run as a file, so start again inside the package
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-    import common
-    from benchmarks import evaluate, run_files, scores
-else:
-    from .. import common
-    from . import evaluate, run_files, scores
+    sys.exit(importlib.import_module("benchmarks.track").main())
+
+from plainrun.errors import BadInput, RunFailed, clear_errors, require
 from plainrun.files import read_config, write_json
+
+from .formats import run_files
+from .playing.outputs import require_extra
+from .reporting import grouping
 
 Rows = dict[int, dict[str, float]]  # each step's points, by their tags
 
@@ -55,7 +58,7 @@ class Args:
 
 
 def find_runs(dirs: tuple[Path, ...]) -> list[Path]:
-    return sorted({place for root in dirs for place in scores.walk(root) if place.is_dir()})
+    return sorted({place for root in dirs for place in grouping.walk(root) if place.is_dir()})
 
 
 class Tracker:
@@ -69,9 +72,9 @@ class Tracker:
             self.path.parent.mkdir(exist_ok=True)
             self.lock.acquire()
         except filelock.Timeout:
-            raise common.BadInput(f"another track.py is sending {folder}: stop that one first") from None
+            raise BadInput(f"another track.py is sending {folder}: stop that one first") from None
         except OSError as error:
-            raise common.BadInput(f"cannot write in {folder} ({error.strerror}): track a copy") from error
+            raise BadInput(f"cannot write in {folder} ({error.strerror}): track a copy") from error
         if not self.path.exists():
             write_json(self.path, {"id": secrets.token_hex(8), "next_step": 0})
         self.id, self.next_step = read_note(self.path)
@@ -131,7 +134,7 @@ class Tracker:
                 settings=wandb.Settings(quiet=True, **NOT_RECORDED),
             )
         except wandb.Error as error:
-            raise common.RunFailed(f"W&B did not take {self.folder}: {error}") from error
+            raise RunFailed(f"W&B did not take {self.folder}: {error}") from error
 
     def close(self) -> None:
         if self.session:
@@ -144,19 +147,19 @@ def read_note(path: Path) -> tuple[str, int]:
         match json.loads(path.read_bytes()):
             case {"id": str(run_id), "next_step": int(next_step)}:
                 return run_id, next_step
-    raise common.BadInput(f"{path} is damaged: delete it to send the run afresh, under a new id")
+    raise BadInput(f"{path} is damaged: delete it to send the run afresh, under a new id")
 
 
 def check(args: Args) -> None:
-    common.require(args.dirs, "give at least one run folder, or a folder that holds some")
+    require(args.dirs, "give at least one run folder, or a folder that holds some")
     names = {"--project": args.project} | ({} if args.entity is None else {"--entity": args.entity})
     for flag, name in names.items():
-        common.require(re.fullmatch(NAME, name), f"{flag} takes up to 64 letters, digits, spaces and . _ -")
-    evaluate.require_extra("tracking", "wandb", "track")
+        require(re.fullmatch(NAME, name), f"{flag} takes up to 64 letters, digits, spaces and . _ -")
+    require_extra("tracking", "wandb", "track")
     for root in args.dirs:
-        common.require(root.is_dir(), f"{root} is not a folder: give run folders, or one that holds them")
+        require(root.is_dir(), f"{root} is not a folder: give run folders, or one that holds them")
         found = find_runs((root,))
-        common.require(found or args.follow, f"there is no run in {root}: add --follow to wait for one")
+        require(found or args.follow, f"there is no run in {root}: add --follow to wait for one")
         for folder in found:
             read_config(folder)
 
@@ -194,7 +197,7 @@ def track(args: Args) -> int:
 
 
 def main() -> None:
-    with common.clear_errors():
+    with clear_errors():
         track(tyro.cli(Args, description=__doc__))
 
 

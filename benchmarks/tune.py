@@ -20,17 +20,22 @@ from typing import TYPE_CHECKING, Any
 import filelock
 import tyro
 
-if TYPE_CHECKING or __package__ != "plainrl.benchmarks":  # a checkout
+if not __package__:  # run as a file, so start again inside the package
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
-    import common
-    from benchmarks import jobs, pool, run_files, search, suite, words
-else:
-    from .. import common
-    from . import jobs, pool, run_files, search, suite, words
+    sys.exit(importlib.import_module("benchmarks.tune").main())
+
+from plainrun.errors import BadInput, RunFailed, clear_errors, require, say
+from plainrun.flag_types import Count, Size
 from plainrun.flags import flag
+
+from .formats import run_files, suite, words
+from .formats.checks import naming
+from .playing import scripts
+from .sweeping import jobs, pool, search
 
 if TYPE_CHECKING:
     import optuna
+
 
 UNPRUNED_TRIALS = 3  # those that must have run all their seeds before any other is cut short
 
@@ -39,10 +44,10 @@ UNPRUNED_TRIALS = 3  # those that must have run all their seeds before any other
 class Args:
     search: tyro.conf.Positional[Path]  # a .toml file
     out: Path  # for the runs, and Optuna's record of the trials
-    trials: common.Size = 30  # settings to try, in all; raise it to go on with a finished search
+    trials: Size = 30  # settings to try, in all; raise it to go on with a finished search
     jobs: int | None = None  # trials at a time; by default as many as the cores can take
     script: Path | None = None  # your copy of a script, in place of the one that the file names
-    seed: common.Count = 1  # of the choice of settings
+    seed: Count = 1  # of the choice of settings
 
 
 # Settings ---------------------------------------------------------------------------------------------------
@@ -60,14 +65,14 @@ def suggest(trial: "optuna.Trial", flag: str, span: search.Range) -> Any:
 
 def score(job: jobs.Job, protocol: str) -> float:
     value = run_files.read_run(job.folder).score(protocol)
-    common.require(not math.isnan(value), f"{job.folder} has no score of the kind {protocol}: choose another")
+    require(not math.isnan(value), f"{job.folder} has no score of the kind {protocol}: choose another")
     return value
 
 
 def require_own_folders(planned: list[jobs.Job]) -> None:
     for job in planned:
         conflict = job.conflict() or " ".join(f"another {flag(name)}" for name in job.harmless_changes())
-        common.require(not conflict, f"{job.folder} was run with {conflict}: use another --out")
+        require(not conflict, f"{job.folder} was run with {conflict}: use another --out")
 
 
 # The study --------------------------------------------------------------------------------------------------
@@ -80,7 +85,7 @@ def require_same_search(study: "optuna.Study", spec: search.Search, source_hash:
     for name, part in (parts | {"flags": entry.flags, "ranges": spec.ranges}).items():
         text = json.dumps(part, sort_keys=True, default=str)
         same = study.user_attrs.get(name, text) == text
-        common.require(same, f"the search in {out} cannot go on after a change of {name}: use another --out")
+        require(same, f"the search in {out} cannot go on after a change of {name}: use another --out")
         study.set_user_attr(name, text)
 
 
@@ -106,9 +111,9 @@ def open_study(spec: search.Search, source_hash: str, args: Args) -> Iterator["o
             args.out.mkdir(parents=True, exist_ok=True)
             locks.enter_context(filelock.FileLock(args.out / "search.lock", timeout=0))
         except filelock.Timeout:
-            raise common.BadInput(f"another search is at work in {args.out}: stop it first") from None
+            raise BadInput(f"another search is at work in {args.out}: stop it first") from None
         except OSError as error:
-            raise common.BadInput(f"cannot write to {args.out} ({error.strerror})") from error
+            raise BadInput(f"cannot write to {args.out} ({error.strerror})") from error
         Path(f"{path}.lock").unlink(missing_ok=True)  # Optuna's own, if a kill left it behind
         try:
             backend = journal.JournalFileBackend(str(path), journal.JournalFileOpenLock(str(path)))
@@ -120,7 +125,7 @@ def open_study(spec: search.Search, source_hash: str, args: Args) -> Iterator["o
                 pruner=optuna.pruners.MedianPruner(n_startup_trials=UNPRUNED_TRIALS),
             )
         except (ValueError, KeyError, TypeError) as error:
-            raise common.BadInput(f"{path} is damaged ({error}): use another --out") from error
+            raise BadInput(f"{path} is damaged ({error}): use another --out") from error
         require_same_search(study, spec, source_hash, args.out)
         requeue_interrupted(study)
         # With the same seed, a search that is continued would draw its first settings again.
@@ -155,11 +160,11 @@ def run_trial(study: "optuna.Study", spec: search.Search, out: Path) -> Iterator
 
     def drop(reason: str) -> None:  # Optuna avoids the settings of pruned trials, but ignores failed ones
         study.tell(trial, state=TrialState.PRUNED)
-        common.say(f"{name}: {reason}: {words.describe(setting)}")
+        say(f"{name}: {reason}: {words.describe(setting)}")
 
     try:
         planned = spec.plan(name, setting, spec.entry.seeds, out)
-    except common.BadInput as error:  # each flag is valid, but not with the others
+    except BadInput as error:  # each flag is valid, but not with the others
         return drop(f"refused ({error})")
     require_own_folders(planned)
     scores: list[float] = []
@@ -175,7 +180,7 @@ def run_trial(study: "optuna.Study", spec: search.Search, out: Path) -> Iterator
         scores.append(score(job, spec.score))
         trial.report(statistics.mean(scores), step=len(scores))
     study.tell(trial, statistics.mean(scores))
-    common.say(f"{name}: {statistics.mean(scores):.1f}: {words.describe(setting)}")
+    say(f"{name}: {statistics.mean(scores):.1f}: {words.describe(setting)}")
 
 
 def run_trials(trials: Iterator[Iterator[jobs.Job]], at_once: int) -> int:
@@ -206,7 +211,7 @@ def command(job: jobs.Job) -> str:
     """What a user would type for this job's setting."""
     script, here = job.script, Path.cwd()
     program = ["python", str(script.relative_to(here) if script.is_relative_to(here) else script)]
-    if __package__ == "plainrl.benchmarks" and script.is_relative_to(jobs.HOME):
+    if scripts.INSTALLED and script.is_relative_to(scripts.HOME):
         program = ["plainrl-" + script.stem.replace("_", "-")]
     flags = {flag: value for flag, value in job.flags.items() if flag != "seed"}
     return shlex.join([*program, *words.to_words(flags)])
@@ -237,31 +242,31 @@ def compare(
 def tune(args: Args) -> int:
     for option, least in {"trials": 1, "jobs": 1, "seed": 0}.items():
         value = getattr(args, option)
-        common.require(value is None or value >= least, f"--{option} must be at least {least}")
-    common.require(importlib.util.find_spec("optuna"), 'tuning needs an extra: pip install ".[tune]"')
+        require(value is None or value >= least, f"--{option} must be at least {least}")
+    require(importlib.util.find_spec("optuna"), 'tuning needs an extra: pip install ".[tune]"')
     from optuna.trial import TrialState
 
     spec = search.read(args.search, args.script)
-    with suite.naming(args.search):
+    with naming(args.search):
         defaults = spec.plan("test-defaults", {}, spec.test_seeds, args.out)
         scored = defaults[0].args["eval_episodes"] or spec.score == "last100"
-        common.require(scored, 'with eval_episodes = 0 there is no evaluation: set score = "last100"')
+        require(scored, 'with eval_episodes = 0 there is no evaluation: set score = "last100"')
     at_once = args.jobs or jobs.default_at_once(defaults)
     with open_study(spec, defaults[0].source_hash, args) as study:
         require_own_folders(defaults)
         done = len(study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED]))
-        common.say(f"{done} of {args.trials} trials are finished.")
+        say(f"{done} of {args.trials} trials are finished.")
         if status := run_trials(
             (run_trial(study, spec, args.out) for _ in range(done, args.trials)), at_once
         ):
             return status
         if not study.get_trials(states=[TrialState.COMPLETE]):
-            raise common.RunFailed("no trial ran to its end: mend the cause above, or raise --trials")
+            raise RunFailed("no trial ran to its end: mend the cause above, or raise --trials")
         return compare(study.best_trial, spec, defaults, args.out, at_once)
 
 
 def main() -> None:
-    with common.clear_errors():
+    with clear_errors():
         sys.exit(tune(tyro.cli(Args, description=__doc__)))
 
 

@@ -5,7 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tomllib
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
@@ -69,19 +71,48 @@ def test_ci_pins_every_floor_but_torchs():
             assert requirement.specifier == f">={versions[requirement.name]}"
 
 
-@pytest.mark.parametrize("package", [from_wheel, pytest.param(from_git, marks=pytest.mark.slow)])
-def test_the_installed_command_trains_outside_the_checkout(package, tmp_path):
-    source, site, elsewhere = tmp_path / "source", tmp_path / "site", tmp_path / "elsewhere"
+@pytest.fixture(scope="module", params=[from_wheel, pytest.param(from_git, marks=pytest.mark.slow)])
+def site(request, tmp_path_factory):
+    """A folder that the project is installed in."""
+    folder = tmp_path_factory.mktemp("installed")
     clutter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "runs", "results")
-    shutil.copytree(ROOT, source, ignore=clutter)  # a build writes into its source
-    pip("install", "--no-compile", "--target", site, package(source))
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "plainrl"}
-    assert not (site / "plainrl" / "tests").exists()
+    source = shutil.copytree(ROOT, folder / "source", ignore=clutter)  # a build writes into its source
+    pip("install", "--no-compile", "--target", folder / "site", request.param(source))
+    return folder / "site"
 
-    elsewhere.mkdir()
-    shutil.copy(ROOT / "tests" / "tiny_envs.py", elsewhere)
-    outside = {"cwd": elsewhere, "env": os.environ | {"PYTHONPATH": str(site)}}
-    output = call(site / "bin" / "plainrl-ppo", *typed_walk("ppo", "run"), **outside)
+
+@pytest.fixture
+def elsewhere(tmp_path):
+    folder = tmp_path / "elsewhere"
+    folder.mkdir()
+    shutil.copy(ROOT / "tests" / "tiny_envs.py", folder)
+    return folder
+
+
+def python(*words, cwd, path=()):
+    """With the libraries, and of our code only what is in `path`: -S skips an editable install's hook."""
+    libraries = {sysconfig.get_path(kind) for kind in ("purelib", "platlib")}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*path, *libraries]))}
+    return call(sys.executable, "-S", *words, cwd=cwd, env=env)
+
+
+def modules(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*.py")}
+
+
+def test_every_module_is_installed_and_nothing_else(site):
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
+        "bin",
+        "plainrl",
+        "plainrun",
+    }
+    assert modules(site / "plainrun") == modules(ROOT / "plainrun")
+    ours = {name / path for name in map(Path, ("algos", "benchmarks")) for path in modules(ROOT / name)}
+    assert modules(site / "plainrl") == {Path("common.py"), *ours}
+
+
+def test_the_installed_command_trains_outside_the_checkout(site, elsewhere, tmp_path):
+    output = python(site / "bin" / "plainrl-ppo", *typed_walk("ppo", "run"), cwd=elsewhere, path=[site])
     assert "plainrl-evaluate run --env tiny_envs:Walk" in output
     assert outcome(elsewhere / "run") == outcome(walk("ppo", tmp_path / "here"))
 
@@ -92,4 +123,28 @@ def test_the_installed_command_trains_outside_the_checkout(package, tmp_path):
         "sys.argv += ['run', '--env', 'tiny_envs:Walk', '--episodes', '2']\n"
         "sys.modules['plainrl.benchmarks.evaluate'].main()"
     )
-    assert "over 2 episodes" in call(sys.executable, "-c", load_all, **outside)
+    assert "over 2 episodes" in python("-c", load_all, cwd=elsewhere, path=[site])
+
+
+def test_two_copied_files_train_where_the_project_is_installed(site, elsewhere, tmp_path):
+    (elsewhere / "mine").mkdir()
+    for name in ("algos/ppo.py", "common.py"):
+        shutil.copy(ROOT / name, elsewhere / "mine")
+    python("mine/ppo.py", *typed_walk("ppo", "run"), cwd=elsewhere, path=[site])
+    assert outcome(elsewhere / "run") == outcome(walk("ppo", tmp_path / "here"))
+
+
+def test_a_runs_source_trains_with_nothing_of_ours_installed(elsewhere, tmp_path):
+    found = "from importlib.util import find_spec; print(any(map(find_spec, ['plainrl', 'plainrun'])))"
+    if python("-c", found, cwd=elsewhere).strip() == "True":
+        pytest.skip("the project is installed among the libraries, and not as editable")
+    run = walk("ppo", tmp_path / "here")
+    shutil.copytree(run / "source", elsewhere / "source")
+    python("source/ppo.py", *typed_walk("ppo", "run"), cwd=elsewhere)
+    assert outcome(elsewhere / "run") == outcome(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", [path for path in PROGRAMS if path.parent.name == "benchmarks"], ids=str)
+def test_a_tool_runs_as_a_file_of_a_checkout(tool, elsewhere):
+    assert "usage" in python(ROOT / tool, "--help", cwd=elsewhere)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tarfile
 from pathlib import Path
 from unittest import mock
 
@@ -57,3 +58,10 @@ def column(file, name):
 
 def markdown():
     return Path("report/report.md").read_text(encoding="utf-8")
+
+
+def released_run(number, folder):
+    """Unpack a run of ppo.py in that format. Its source folder has a common.py that holds the whole run."""
+    with tarfile.open(support.ROOT / "tests" / "released" / f"format-{number}" / "runs.tar.xz") as tar:
+        tar.extractall(folder, [file for file in tar if file.name.startswith("ppo/")], filter="data")
+    return folder / "ppo"

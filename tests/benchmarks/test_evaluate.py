@@ -11,12 +11,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from made_up import released_run
 from PIL import Image, ImageSequence
 from support import ROOT, script, train
 from tiny_envs import Counter
 
 import common
 from benchmarks import evaluate
+from benchmarks.playing import filming
+from benchmarks.playing.recording import EpsilonGreedy
 from plainrun.policies import play
 from plainrun.randomness import episode_seed
 from plainrun.spaces import describe_space
@@ -226,7 +229,7 @@ def test_a_recurrent_policy_is_reset_and_sees_the_steps_taken_at_random():
         __call__, reset = list.append, list.clear
 
     memory = Memory(["the last episode"])
-    list(play(Counter(), evaluate.EpsilonGreedy(memory, epsilon=1, seed=1), seed=1))
+    list(play(Counter(), EpsilonGreedy(memory, epsilon=1, seed=1), seed=1))
     assert memory == [0, 1, 2]
 
 
@@ -241,7 +244,8 @@ def test_a_clip_shows_every_episode_enlarged_and_in_real_time(command, counter, 
 
 def test_both_episodes_of_a_pygame_clip_show_motion(command, cartpole):
     command(cartpole, "--episodes", 2, "--max-episode-steps", 6, "--video", "clip.gif")
-    images = [frame for frame, _ in frames("clip.gif")]
+    # Pillow joins equal frames into a longer one.
+    images = [frame for frame, milliseconds in frames("clip.gif") for _ in range(milliseconds // 40)]
     assert len(images) == 8 and (images[0] != images[3]).any() and (images[4] != images[7]).any()
 
 
@@ -305,22 +309,29 @@ def test_no_checkpoint_stays_mapped_while_it_plays(command, folder, monkeypatch)
     assert mapped == [False] * 6
 
 
-def test_filming_keeps_no_frames_in_memory(tmp_path):
-    env, noise = Dot(), np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8)
-    env.render = lambda: noise
-    with open(tmp_path / "clip", "wb") as file:
-        film = evaluate.Film(env, file)
+def test_filming_an_mp4_keeps_no_frames_in_memory(tmp_path):
+    env, frame = Dot(), np.zeros((200, 200, 3), np.uint8)
+    env.render = lambda: frame
+    with filming.filmed(env, tmp_path / "clip.mp4") as film:
         film.reset()
         tracemalloc.start()
         for _ in range(100):
             film.step(0)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < file.tell() / 5
+    assert peak < 10 * frame.nbytes
+
+
+def test_a_gif_past_the_limit_is_refused_and_the_older_file_is_kept(command, counter, monkeypatch):
+    words = counter, "--env", "test_evaluate:Dot", "--video", "clip.gif", "--episodes"
+    monkeypatch.setattr(filming, "MOST_GIF_PIXELS", 4 * 50 * 200)  # one episode
+    assert command(*words, 1)[0] == 0
+    status, _, error = command(*words, 2)
+    assert status == 2 and ".mp4" in error and len(list(frames("clip.gif"))) == 4
 
 
 def test_render_asks_the_environment_for_a_window(command, counter, monkeypatch):
-    monkeypatch.setattr(evaluate, "has_display", lambda: True)
+    monkeypatch.setenv("DISPLAY", "unused")  # Dot only prints
     assert command(counter, "--env", "test_evaluate:Dot", "--episodes", 2, "--render")[1].count("drawn") == 6
 
 
@@ -396,6 +407,7 @@ def test_a_copy_uses_the_common_beside_it(command, counter, tmp_path):
     assert command(*words, *COUNTER) == command(counter, *COUNTER)
     with open(copy / "common.py", "a") as file:
         file.write(
+            "import gymnasium as gym\n"
             "plain_env = make_env\n"
             "make_env = lambda args: gym.wrappers.TransformReward(plain_env(args), lambda reward: 10)\n"
         )
@@ -403,3 +415,25 @@ def test_a_copy_uses_the_common_beside_it(command, counter, tmp_path):
     assert "Return 30.0" in out and "differs" in error
     assert command(*words, "--env", "Nowhere-v0")[0] == 2
     assert sys.modules["common"] is common and sys.path == search_path
+
+
+def test_a_copy_uses_the_plainrun_beside_it(command, counter, tmp_path):
+    copy, ours = shutil.copytree(counter / "source", tmp_path / "copy"), sys.modules["plainrun.environments"]
+    with open(copy / "plainrun" / "environments.py", "a") as file:
+        file.write(
+            "plain_env = make_env\n"
+            "make_env = lambda args: gym.wrappers.TransformReward(plain_env(args), lambda reward: 10)\n"
+        )
+    words = counter, "--script", copy / "ppo.py"
+    _, out, error = command(*words, *COUNTER)
+    assert "Return 30.0" in out and "differs" in error
+    assert command(*words, "--env", "Nowhere-v0")[0] == 2
+    assert sys.modules["plainrun.environments"] is ours and "Return 3.0" in command(counter, *COUNTER)[1]
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_copy_with_an_older_common_opens_its_run(command, tmp_path, number):
+    run, words = released_run(number, tmp_path), ("--episodes", 2, "--max-episode-steps", 20)
+    status, out, error = command(run, *words, "--script", run / "source" / "ppo.py")
+    assert (status, out) == (0, command(run, *words)[1]) and "differs" not in error
+    assert command(run, "--script", run / "source" / "ppo.py", "--env", "Nowhere-v0")[0] == 2

@@ -125,7 +125,7 @@ def test_holding_a_channel_leaves_the_environments_array_alone():
 def test_the_policy_is_reset_before_every_episode(perfect, monkeypatch):
     policy, resets = script("ppo").load_policy(perfect), []
     policy.reset = lambda: resets.append(True)
-    monkeypatch.setattr(importance.evaluate, "open_run", lambda _: nullcontext((policy, Guess())))
+    monkeypatch.setattr(importance, "open_run", lambda _: nullcontext((policy, Guess())))
     importance.importance(importance.Args(run=perfect, episodes=4, chart=None))
     assert len(resets) == 4 * 3  # with every feature, then without each of the two
 

@@ -2,8 +2,6 @@
 
 import json
 import shlex
-import subprocess
-import sys
 from unittest import mock
 
 import numpy as np
@@ -14,7 +12,7 @@ from PIL import Image
 
 pytest.importorskip("matplotlib")
 
-from benchmarks import plots, scores
+from benchmarks.reporting import grouping, plots
 from plainrun.logs import Curves
 
 draw = plots.draw
@@ -178,11 +176,6 @@ def test_the_report_is_named_after_its_folder_by_default(here):
     assert (here / "reports/classic/report.md").exists()
 
 
-def test_a_report_does_not_import_the_job_planner():
-    code = "import sys, benchmarks.report; sys.exit('benchmarks.jobs' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=support.ROOT).returncode == 0
-
-
 def test_a_report_holds_no_absolute_paths(here):
     write_run(here / "runs/a", 1, data="/home/me/one/data.npz")
     write_run(here / "runs/b", 1, data="/home/me/two/data.npz")
@@ -280,7 +273,7 @@ def test_many_variants_are_spread_over_panels(here):
     for number in range(5):
         write_seeds(here / f"runs/{number}", [1, 2], algo=f"_{number}")
     with mock.patch.object(plots.Figure, "savefig", autospec=True) as save:
-        draw("Task-v0", scores.group(scores.find_runs([here]))["Task-v0"], here / "a.png")
+        draw("Task-v0", grouping.group(grouping.find_runs([here]))["Task-v0"], here / "a.png")
     panels = save.call_args.args[0].axes
     assert [[text.get_text() for text in axes.get_legend().texts] for axes in panels] == [
         ["_0", "_1"],
@@ -295,7 +288,7 @@ def test_runs_of_very_different_lengths_are_drawn_on_a_log_scale(here, steps, sc
     long = write_run(here / "long", 1, episodes=[(steps, 1)], total_steps=steps)
     (long / "result.json").write_text(json.dumps({"steps": steps, "train_seconds": 1}))
     axes = plots.Figure().add_subplot()
-    plots.draw_panel(axes, scores.group(scores.find_runs([here]))["Task-v0"])
+    plots.draw_panel(axes, grouping.group(grouping.find_runs([here]))["Task-v0"])
     assert axes.get_xscale() == scale and ("log" in axes.get_xlabel()) == (scale == "log")
     assert axes.get_xlim()[0] < 50 and axes.get_xlim()[1] > steps
 

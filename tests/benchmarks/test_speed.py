@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -14,10 +16,10 @@ from support import script
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import common
-from benchmarks import speed, speed_envs, speed_pixels, speed_tables, speed_worker
-from benchmarks.speed_cases import SOLVE, THROUGHPUT
-from benchmarks.words import without_paths
-from plainrun.workers import start_workers
+from benchmarks import speed
+from benchmarks.formats.words import without_paths
+from benchmarks.timing import envs, measuring, parts, pixels, tables, worker
+from benchmarks.timing.cases import SOLVE, THROUGHPUT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="speed.py needs Linux")
 
@@ -42,9 +44,15 @@ def measured(monkeypatch):
         rate = {"plainrl": 600, "sb3": 200, "sbx": 300}[job["library"]]
         return job | {"speed": rate, "env_share": 0.25, "seconds": 9, "peak_mb": 300}
 
-    monkeypatch.setattr(speed, "measure", measure)
+    monkeypatch.setattr(measuring, "measure", measure)
     monkeypatch.setattr(speed, "installed", lambda *packages: dict.fromkeys(packages, "1.0"))
     return jobs
+
+
+def date_from_other_code(name):
+    saved = json.loads(Path(name).read_text())
+    saved["runs"] = [run | {"source_hash": "older"} for run in saved["runs"]]
+    Path(name).write_text(json.dumps(saved))
 
 
 def command(*words):
@@ -53,18 +61,18 @@ def command(*words):
 
 
 def first_round(part, case, **flags):
-    return speed.plan(part, speed.Args(cases=(case,), **flags))[0]
+    return parts.plan(part, speed.Args(cases=(case,), **flags))[0]
 
 
 def test_a_ratio_is_taken_within_each_round():
     ours, theirs = ([{"speed": value} for value in values] for values in ([100, 400, 900], [50, 400, 100]))
-    assert speed.ratio(ours, theirs, "speed") == "2.00 (1.00 to 9.00)"  # the ratio of the medians is 4
-    assert speed.ratio(ours, ours, "speed") == speed.ratio([], theirs, "speed") == ""
+    assert tables.ratio(ours, theirs, "speed") == "2.00 (1.00 to 9.00)"  # the ratio of the medians is 4
+    assert tables.ratio(ours, ours, "speed") == tables.ratio([], theirs, "speed") == ""
 
 
 def test_a_shorter_command_is_a_faster_one():
     runs = {"plainrl": [{"seconds": 20, "peak_mb": 300}], "sb3": [{"seconds": 70, "peak_mb": 400}]}
-    assert [row["Times faster"] for row in speed.command_rows(runs)] == ["", "3.50"]
+    assert [row["Times faster"] for row in tables.command_rows(runs)] == ["", "3.50"]
 
 
 @pytest.mark.parametrize(
@@ -79,13 +87,13 @@ def test_a_run_that_never_solves_ranks_last(theirs, cells):
     def run(seconds):
         return {"solution": {"step": 8, "seconds": seconds, "without_evaluations": 2}} if seconds else {}
 
-    _, row = speed.solve_rows({"plainrl": [run(4), run(5), run(9)], "sb3": [*map(run, theirs)]})
+    _, row = tables.solve_rows({"plainrl": [run(4), run(5), run(9)], "sb3": [*map(run, theirs)]})
     assert (row["Solved"], row["Seconds"], row["Times faster"]) == cells
 
 
-@pytest.mark.parametrize("part", speed.PARTS)
+@pytest.mark.parametrize("part", parts.PARTS)
 def test_every_case_has_flags_that_parse(part):
-    for round_ in speed.plan(part, speed.Args(rounds=1, seeds=1)):
+    for round_ in parts.plan(part, speed.Args(rounds=1, seeds=1)):
         for job in (job for job in round_ if job["library"] == "plainrl"):
             assert tyro.cli(script(job["script"]).Args, args=job["flags"]).env == job["env"]
 
@@ -140,7 +148,7 @@ def weight_updates(job):
         sizes.extend(weight.numel() for weight in weights if weight.ndim > 1 and weight.grad is not None)
 
     with register_optimizer_step_post_hook(count):
-        return speed_worker.measure(job), sum(sizes)
+        return worker.measure(job), sum(sizes)
 
 
 def test_our_script_makes_the_updates_that_the_peers_are_given():
@@ -168,7 +176,7 @@ def test_stable_baselines_updates_the_same_weights_as_often(name):
 def test_both_sides_see_the_same_pong():
     pytest.importorskip("ale_py")
     ours = common.make_env(common.RunArgs(env=THROUGHPUT["ppo-pong"].env))
-    theirs = speed_pixels.atari(THROUGHPUT["ppo-pong"].env)
+    theirs = pixels.atari(THROUGHPUT["ppo-pong"].env)
     ours.reset(seed=1), theirs.reset(seed=1), theirs.step(1)  # we press FIRE
     for action in (2, 3, 0, 2, 5):
         our_frames, their_frames = ours.step(action)[0], theirs.step(action)[0]
@@ -177,26 +185,26 @@ def test_both_sides_see_the_same_pong():
 
 @pytest.mark.parametrize("parallel", [False, True])
 def test_the_parallel_part_counts_the_steps_of_all_copies(parallel, monkeypatch):
-    started, start_workers = [], start_workers
-    monkeypatch.setattr(common, "start_workers", lambda *args: started.append(1) or start_workers(*args))
+    stepped_here = []  # a worker process would add to a list of its own
+    monkeypatch.setattr(envs.Sleeping, "delay", lambda _: stepped_here.append(True))
     job = first_round("parallel", "sleeping")[parallel] | {"warm_up": 16, "steps": 32}
     job["flags"] += ["--rollout-steps", "2", "--epochs", "1"]
     result, count = weight_updates(job)
     assert count == 3 * 2 * 64 * (3 + 64 + 1)  # three rollouts, for the actor and the critic
-    assert bool(started) == job["parallel"] == parallel and 0 < result["env_share"] < 1
+    assert (len(stepped_here) < 48) == job["parallel"] == parallel and 0 < result["env_share"] < 1
 
 
 def test_the_parallel_table_compares_within_rounds():
     sides = [(False, 200, 1.0), (True, 1000, 0.5), (True, 600, 0.5), (False, 100, 1.0)]
     runs = [{"parallel": parallel, "speed": rate, "env_share": share} for parallel, rate, share in sides]
-    [row] = speed_tables.parallel_rows({"plainrl": runs})
+    [row] = tables.parallel_rows({"plainrl": runs})
     assert (row["Times faster"], row["Stepping alone"]) == ("5.50 (5.00 to 6.00)", "11.00 (10.00 to 12.00)")
 
 
 def test_a_computing_copy_counts_only_its_own_time_on_a_core(monkeypatch):
     readings = iter([0, 0.001, 0.001, 0.004, 0.005, "unread"])
-    monkeypatch.setattr(speed_envs, "time", SimpleNamespace(thread_time=lambda: next(readings)))
-    speed_envs.Computing().delay()
+    monkeypatch.setattr(envs, "time", SimpleNamespace(thread_time=lambda: next(readings)))
+    envs.Computing().delay()
     assert next(readings) == "unread"
 
 
@@ -210,9 +218,9 @@ def test_only_the_parallel_part_gets_a_second_core(part, cores, monkeypatch):
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, chosen: pinned.append(chosen))
-    monkeypatch.setattr(speed.subprocess, "run", run)
+    monkeypatch.setattr(subprocess, "run", run)
     with pytest.raises(common.RunFailed):
-        speed.measure(first_round(part, "*")[0], 1)
+        measuring.measure(first_round(part, "*")[0], 1)
     assert pinned == [cores]
 
 
@@ -225,10 +233,10 @@ def test_the_parallel_part_refuses_one_core(measured, monkeypatch, capsys):
 
 def test_the_warm_up_is_not_timed(monkeypatch):
     ticks = iter(range(100))
-    monkeypatch.setattr(speed_worker, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
-    meter, env = speed_worker.Meter({"env": "Pendulum-v1", "warm_up": 2, "steps": 3}), gym.make("Pendulum-v1")
+    monkeypatch.setattr(worker, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    meter, env = worker.Meter({"env": "Pendulum-v1", "warm_up": 2, "steps": 3}), gym.make("Pendulum-v1")
     env.reset()
-    with meter.patches, pytest.raises(speed_worker.Finished):
+    with meter.patches, pytest.raises(worker.Finished):
         meter.time_steps()
         for _ in range(6):
             env.step(env.action_space.sample())  # lasts one tick
@@ -245,17 +253,17 @@ def tiny(part, **changes):
 
 @pytest.mark.parametrize(("threshold", "steps"), [(1, [16]), (math.inf, [16, 32, 48])])
 def test_a_run_stops_at_the_first_evaluation_that_solves(threshold, steps):
-    result = speed_worker.measure(tiny("solve", threshold=threshold))
+    result = worker.measure(tiny("solve", threshold=threshold))
     assert [evaluation["step"] for evaluation in result["evaluations"]] == steps
     assert ("solved_at" in result) == (threshold == 1)
 
 
 def test_overhead_finds_each_chore():
     save = common.Run.save
-    result = speed_worker.measure(tiny("overhead"))
-    assert all(result[chore] > 0 for chore in speed_worker.CHORES) and common.Run.save is save
-    assert sum(result[chore] for chore in speed_worker.CHORES) < result["run_seconds"]  # none counts twice
-    assert list(next(speed.overhead_rows({"plainrl": [result]})))[-1] == "Together"
+    result = worker.measure(tiny("overhead"))
+    assert all(result[chore] > 0 for chore in worker.CHORES) and common.Run.save is save
+    assert sum(result[chore] for chore in worker.CHORES) < result["run_seconds"]  # none counts twice
+    assert list(next(tables.overhead_rows({"plainrl": [result]})))[-1] == "Together"
 
 
 def test_the_long_run_has_the_same_replay():
@@ -271,7 +279,7 @@ def test_libraries_take_turns_and_share_a_table(measured, capsys):
 
 
 def test_an_interrupted_benchmark_keeps_its_runs_and_goes_on(measured, monkeypatch, tmp_path):
-    measure = speed.measure
+    measure = measuring.measure
 
     def interrupted(job, core):
         if len(measured) == 4:
@@ -279,12 +287,12 @@ def test_an_interrupted_benchmark_keeps_its_runs_and_goes_on(measured, monkeypat
         return measure(job, core)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(speed, "measure", interrupted)
+        patch.setattr(measuring, "measure", interrupted)
         command(*DQN, "--out", "speed.json")
     assert len(json.loads((tmp_path / "speed.json").read_text())["runs"]) == 4
     command(*DQN, "--out", "speed.json")
     assert [job["seed"] for job in measured[4:]] == [2, 2, 2, 3, 3, 3]
-    monkeypatch.setattr(common, "source_hash", lambda script: "edited")
+    date_from_other_code("speed.json")
     command(*DQN, "--out", "speed.json")
     assert len(measured) == 10 + 9
 
@@ -292,9 +300,9 @@ def test_an_interrupted_benchmark_keeps_its_runs_and_goes_on(measured, monkeypat
 def test_a_stored_file_prints_its_latest_tables_anywhere(measured, monkeypatch, capsys):
     command(*DQN, "--out", "speed.json")
     command("--parts", "throughput", "--cases", "ppo-pong", "--out", "speed.json")
-    monkeypatch.setattr(common, "source_hash", lambda script: "edited")
-    measure = speed.measure
-    monkeypatch.setattr(speed, "measure", lambda job, core: measure(job, core) | {"seconds": 7})
+    date_from_other_code("speed.json")
+    measure = measuring.measure
+    monkeypatch.setattr(measuring, "measure", lambda job, core: measure(job, core) | {"seconds": 7})
     capsys.readouterr()
     command(*DQN, "--out", "speed.json")
     printed, count = capsys.readouterr().out, len(measured)
@@ -311,13 +319,13 @@ def test_a_stored_file_holds_no_paths(measured, monkeypatch, tmp_path):
     monkeypatch.setattr(speed, "table", lambda part, runs: "")
     command("--rounds", "1", "--seeds", "1", "--out", str(tmp_path / "speed.json"))
     saved = json.loads((tmp_path / "speed.json").read_text())
-    assert saved["tables"].keys() == speed.PARTS.keys() and without_paths(saved) == saved
+    assert saved["tables"].keys() == parts.PARTS.keys() and without_paths(saved) == saved
 
 
 def test_a_failed_worker_is_named_with_its_message():
     job = first_round("command", "*")[1] | {"algorithm": "absent.PPO"}
     with pytest.raises(common.RunFailed, match=r"(?s)sb3 on ppo-pendulum.*No module named 'absent'"):
-        speed.measure(job, min(os.sched_getaffinity(0)))
+        measuring.measure(job, min(os.sched_getaffinity(0)))
 
 
 @pytest.mark.parametrize(

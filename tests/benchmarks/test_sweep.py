@@ -21,7 +21,11 @@ import numpy as np
 import pytest
 import support
 
-from benchmarks import evaluate, jobs, processes, sweep
+from benchmarks import evaluate, sweep
+from benchmarks.formats.suite import read as read_suite
+from benchmarks.sweeping import jobs, planning, processes
+from benchmarks.sweeping.slurm import SlurmTask
+from plainrun.errors import RunFailed
 
 SUITE = """
 env = "CartPole-v1"
@@ -261,7 +265,7 @@ def test_a_preset_fills_in_what_the_suite_leaves_out_and_the_run_is_known_again(
     ppo = support.script("ppo").Args
     assert ppo.PRESETS["mujoco"]["lr"] != ppo().lr
     (here / "suite.toml").write_text(SUITE + f'seeds = [1]\nflags = {{ preset = "mujoco", lr = {ppo().lr} }}')
-    [job] = jobs.plan([*sweep.suite.read(here / "suite.toml").entries.values()], here, here / "out", True)
+    [job] = planning.plan([*read_suite(here / "suite.toml").entries.values()], here, here / "out", True)
     assert (job.args["lr"], job.args["batch_size"]) == (ppo().lr, ppo.PRESETS["mujoco"]["batch_size"])
     assert run() == run() == 0 and started == [1]
     assert job.args == job.args | support.read_json(job.folder / "config.json")["args"]
@@ -447,7 +451,7 @@ def options(here, *names):
 
 def test_many_runs_become_several_arrays_which_take_turns_under_jobs(here, slurm, monkeypatch):
     slurm("sbatch", NUMBERED)
-    monkeypatch.setattr(sweep.slurm, "LARGEST_ARRAY", 3)
+    monkeypatch.setattr("benchmarks.sweeping.slurm.LARGEST_ARRAY", 3)
     (here / "suite.toml").write_text(SUITE + "seeds = [1, 2, 3, 4, 5]")
     assert run("--slurm") == run("--slurm", "--jobs", "2") == 0
     assert options(here, "array", "dependency", "requeue") == [
@@ -511,25 +515,25 @@ def node(here):
 
 def test_a_finished_run_is_not_requeued(node):
     with stand_in(FINISH):
-        sweep.SlurmTask()(node.job)
+        SlurmTask(None)(node.job)
     assert not node.requeues
 
 
 def test_a_node_records_its_run(here, started):
-    job, _ = jobs.plan([*sweep.suite.read(here / "suite.toml").entries.values()], here, here / "out", True)
-    sweep.SlurmTask(here / "results")(job)
+    job, _ = planning.plan([*read_suite(here / "suite.toml").entries.values()], here, here / "out", True)
+    SlurmTask(here / "results")(job)
     assert support.read_json(here / RECORD.format(1))["result"]["steps"] == 64
 
 
 def test_a_failed_run_fails_its_job_and_is_not_requeued(node):
-    with stand_in(FAIL), pytest.raises(sweep.common.RunFailed, match="out of luck"):
-        sweep.SlurmTask()(node.job)
+    with stand_in(FAIL), pytest.raises(RunFailed, match="out of luck"):
+        SlurmTask(None)(node.job)
     assert not node.requeues
 
 
 def test_the_warning_of_the_time_limit_saves_and_then_requeues(node):
-    with stand_in(WARN), pytest.raises(sweep.common.RunFailed):  # submitit's own handler would have exited
-        sweep.SlurmTask()(node.job)
+    with stand_in(WARN), pytest.raises(RunFailed):  # submitit's own handler would have exited
+        SlurmTask(None)(node.job)
     assert node.requeues == [True]
 
 
@@ -544,6 +548,6 @@ def test_a_run_that_exits_on_sigterm_is_requeued_by_the_warning_that_follows(nod
 
     with ThreadPoolExecutor() as pool, stand_in("save()"):
         pool.submit(warn_after_the_save)
-        with pytest.raises(sweep.common.RunFailed):
-            sweep.SlurmTask()(node.job)
+        with pytest.raises(RunFailed):
+            SlurmTask(None)(node.job)
         assert node.requeues == [True]

@@ -9,11 +9,11 @@ from collections import defaultdict
 
 import pytest
 from support import contents, crash_at, curves, read_json, resume, walk
+from tiny_envs import Walk
 
-import common
 from benchmarks import track
 from plainrun.logs import Curves
-from plainrun.policies import play
+from plainrun.randomness import episode_seed
 
 FLAGS = {"log_every": 16, "eval_episodes": 1, "eval_every": 32, "checkpoint_every": 48}
 
@@ -133,14 +133,16 @@ def test_following_sends_new_points_and_new_runs(tmp_path, monkeypatch):
 
 
 def test_a_step_whose_evaluation_is_under_way_is_not_sent_in_part(folder, monkeypatch):
-    play = play
+    reset, tracked = Walk.reset, []
 
-    def play_while_tracking(*args):
-        send(folder)
-        return play(*args)
+    def reset_while_tracking(env, *, seed=None, options=None):
+        if seed == episode_seed("select", 1, 0):  # an evaluation's first episode
+            tracked.append(send(folder))
+        return reset(env, seed=seed, options=options)
 
-    monkeypatch.setattr(common, "play", play_while_tracking)
+    monkeypatch.setattr(Walk, "reset", reset_while_tracking)
     walk("ppo", folder, **FLAGS | {"eval_every": 64})
+    assert tracked
     send(folder)
     assert received(folder)["curves"] == curves(folder)
 

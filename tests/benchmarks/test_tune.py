@@ -13,7 +13,8 @@ import filelock
 import pytest
 import support
 
-from benchmarks import processes, search, tune
+from benchmarks import tune
+from benchmarks.sweeping import jobs, planning, processes, search
 
 optuna = pytest.importorskip("optuna")
 
@@ -76,8 +77,8 @@ class MadeUp:
 @pytest.fixture
 def runs(monkeypatch):
     made_up = MadeUp()
-    monkeypatch.setattr(tune.jobs.Job, "start", lambda job: made_up.start(job))
-    monkeypatch.setattr(tune.jobs, "rehearse", lambda script, args: None)
+    monkeypatch.setattr(jobs.Job, "start", lambda job: made_up.start(job))
+    monkeypatch.setattr(planning, "rehearse", lambda *_: None)  # it takes most of a made-up trial's time
     return made_up
 
 

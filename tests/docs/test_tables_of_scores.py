@@ -6,7 +6,8 @@ from functools import cache
 import pytest
 from support import ROOT
 
-from benchmarks import scores, suite
+from benchmarks.formats import suite
+from benchmarks.reporting import grouping
 
 RESULTS = ROOT / "benchmarks" / "results"
 
@@ -25,7 +26,7 @@ def numbers(cell):
 
 @cache
 def recorded(name):
-    tasks = scores.group(scores.find_runs([RESULTS / name]))
+    tasks = grouping.group(grouping.find_runs([RESULTS / name]))
     return {(variant.label, env): variant for env, variants in tasks.items() for variant in variants}
 
 

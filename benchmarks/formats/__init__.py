@@ -1,0 +1,1 @@
+"""What the tools read and write: suites, run folders, records, commands and Markdown."""

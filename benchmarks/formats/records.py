@@ -1,0 +1,92 @@
+"""Keep a small record of each finished run, so that results outlive their run folders and add up over time.
+
+A results folder holds RESULTS/records/ENTRY/ENV/seedN.record.json. Each has a run's flags, scores, thinned
+curves, commit, hardware and suite entry, which is all that `report.py RESULTS` needs. A sweep calls:
+
+    records.keep_suite(results, suite_path)  # once, for the report's targets and published scores
+    records.path_of(results, entry, env, seed)  # a job is recorded if this exists, and `read` opens it
+    records.write(results, folder)  # when a job has finished
+
+`write` takes the entry, commit and hardware from the seedN.jsonl that the sweep leaves beside the run folder.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plainrun.arrays import Array
+from plainrun.errors import BadInput, require
+from plainrun.files import require_format, write_atomically
+
+from . import run_files, suite, words
+
+FORMAT = 1
+SUFFIX = ".record.json"
+
+
+def path_of(results: Path, entry: str, env: str, seed: int) -> Path:
+    return results / "records" / entry / suite.file_name(env) / f"seed{seed}{SUFFIX}"
+
+
+def save(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"cannot write to {path.parent} ({error.strerror})") from error
+    write_atomically(path, lambda file: file.write(content))
+
+
+def keep_suite(results: Path, suite_path: Path) -> None:
+    save(results / "records" / f"{suite_path.stem}.copy.toml", suite_path.read_bytes())
+
+
+def short_rows(log: Array) -> list[tuple[int, float]]:
+    return [(int(step), float(f"{value:.7g}")) for step, value in log]
+
+
+def write(results: Path, folder: Path) -> Path:
+    """Record a sweep's finished run, in place of any earlier record of its entry, environment and seed."""
+    run = run_files.read_run(folder).thinned()
+    require(run.result, f"{folder} cannot be recorded, as it has not finished")
+    require(run.starts, f"{folder} cannot be recorded, as no sweep started it")
+    record = {
+        "format": FORMAT,
+        "starts": run.starts,
+        "scores": {name: None if math.isnan(score) else score for name, score in run.kept_scores.items()},
+        "result": run.result,
+        "config": words.without_paths(run.config),
+        "episodes": short_rows(run.episodes),
+        "evaluations": run.evaluations.tolist(),  # all of them, to find the peak of the mean over seeds
+    }
+    lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items()]
+    path = path_of(results, run.entry_name, run.env, run.seed)
+    save(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())  # a line a key is short, and reads well
+    return path
+
+
+def as_log(rows: Any) -> Array:
+    log = np.array(rows, float).reshape(len(rows), 2)
+    run_files.check(np.isfinite(log).all(), "a curve holds something other than numbers")
+    return log
+
+
+def read(path: Path) -> run_files.Run:
+    """The recorded run, without its entry's targets and published scores."""
+    with run_files.reading(path):
+        record = json.loads(path.read_bytes())
+        try:
+            newer = record["format"] > FORMAT
+            require(not newer, f"{path} is in format {record['format']}: upgrade plainrl to open it")
+            config = require_format(record["config"], path, {"algo", "args", "source_hash"})
+            run_files.check_config(config)
+            run_files.check_result(record["result"])
+            logs = as_log(record["episodes"]), as_log(record["evaluations"])
+            starts = [run_files.as_start(start) for start in record["starts"]]
+            scores = {name: record["scores"][name] for name in suite.PROTOCOLS}
+            scores = {name: math.nan if score is None else float(score) for name, score in scores.items()}
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"a part is missing, or of the wrong kind: {error}") from error
+    return run_files.Run(config, record["result"], *logs, starts, kept_scores=scores)

@@ -1,0 +1,101 @@
+"""Turn the timings of one case of speed.py into the rows of a table."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import Any
+
+from ..formats.markdown import Row
+
+Job = dict[str, Any]  # what a worker is told; a run is a job with its measurements added
+Runs = dict[str, list[Job]]  # of one case: each side's, in the order of the rounds
+
+
+def number(value: float, form: str) -> str:
+    return "never" if value == math.inf else format(value, form)
+
+
+def spread(values: Sequence[float], form: str) -> str:
+    """The median, and the range if there is one."""
+    middle, low, high = (number(pick(values), form) for pick in (median, min, max))
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def column(runs: Sequence[Job], key: str) -> list[float]:
+    return [run[key] for run in runs]
+
+
+def ratio(above: Sequence[Job], below: Sequence[Job], key: str) -> str:
+    """Taken within each round, whose runs were neighbours in time and so met the same machine."""
+    if above is below or not (above and below):
+        return ""
+    return spread([top[key] / bottom[key] for top, bottom in zip(above, below, strict=True)], ".2f")
+
+
+def whole_process(runs: list[Job]) -> Row:
+    seconds, peak = median(column(runs, "seconds")), median(column(runs, "peak_mb"))
+    return {"Process, s": f"{seconds:.1f}", "Peak, MB": f"{peak:.0f}"}
+
+
+def throughput_rows(runs: Runs) -> Iterator[Row]:
+    for library, own in runs.items():
+        row = {"Library": library, "Steps/s": spread(column(own, "speed"), ",.0f")}
+        row["Times faster"] = ratio(runs.get("plainrl", []), own, "speed")
+        yield row | whole_process(own) | {"In env.step": f"{median(column(own, 'env_share')):.0%}"}
+
+
+def at_solution(runs: list[Job], key: str) -> list[float]:
+    """A run that never solves ranks as the slowest."""
+    return [run["solution"][key] if "solution" in run else math.inf for run in runs]
+
+
+def solve_rows(runs: Runs) -> Iterator[Row]:
+    def faster(library: str, key: str) -> str:
+        """A seed means nothing across libraries, so this is the ratio of the medians."""
+        if library == "plainrl" or "plainrl" not in runs:
+            return ""
+        ours, theirs = (median(at_solution(runs[side], key)) for side in ("plainrl", library))
+        return f"{theirs / ours:.2f}" if ours + theirs < math.inf else ""
+
+    for library, own in runs.items():
+        yield {
+            "Library": library,
+            "Solved": f"{sum('solution' in run for run in own)} of {len(own)}",
+            "Steps": number(median(at_solution(own, "step")), ",.0f"),
+            "Seconds": spread(at_solution(own, "seconds"), ".1f"),
+            "Times faster": faster(library, "seconds"),
+            "Without evaluations, s": number(median(at_solution(own, "without_evaluations")), ".1f"),
+            "Times faster without": faster(library, "without_evaluations"),
+        }
+
+
+def command_rows(runs: Runs) -> Iterator[Row]:
+    for library, own in runs.items():
+        faster = ratio(own, runs.get("plainrl", []), "seconds")
+        yield {"Library": library} | whole_process(own) | {"Times faster": faster}
+
+
+def overhead_rows(runs: Runs) -> Iterator[Row]:
+    [run] = runs["plainrl"]
+    chores = {name.title(): run[name] for name in ("logging", "evaluation", "checkpoints")}
+    shares = chores | {"Together": sum(chores.values())}
+    row = {name: f"{seconds / run['run_seconds']:.1%}" for name, seconds in shares.items()}
+    yield {"After start-up, s": f"{run['run_seconds']:.1f}"} | row
+
+
+def memory_rows(runs: Runs) -> Iterator[Row]:
+    for run in runs["plainrl"]:
+        yield {"Steps": f"{run['steps']:,}"} | whole_process([run])
+
+
+def parallel_rows(runs: Runs) -> Iterator[Row]:
+    """A speed is that of the whole loop. `stepping` leaves out the network and its updates."""
+    both = [run | {"stepping": run["speed"] / run["env_share"]} for run in runs["plainrl"]]
+    in_turn = [run for run in both if not run["parallel"]]
+    parallel = [run for run in both if run["parallel"]]
+    yield {
+        "In turn, steps/s": spread(column(in_turn, "speed"), ",.0f"),
+        "In parallel, steps/s": spread(column(parallel, "speed"), ",.0f"),
+        "Times faster": ratio(parallel, in_turn, "speed"),
+        "Stepping alone": ratio(parallel, in_turn, "stepping"),
+    }
