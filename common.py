@@ -1,68 +1,51 @@
-"""What the scripts share that affects learning: samplers, normalisers, buffers and returns."""
+"""What the scripts share that affects learning: environments, normalisers, samplers, buffers and returns.
 
-import itertools
+Networks, losses and training loops are in the scripts. Flags, checkpoints, logs and evaluation are in
+plainrun/, which can go unread: scripts reach it through the names that are imported here.
+"""
+
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from plainrun.arrays import Array, as_float, as_tensor
-from plainrun.copies import Episode, Isolated
-from plainrun.datasets import Dataset
+from plainrun.arrays import Array, as_float
+from plainrun.cameras import Camera, SideBySide
+from plainrun.datasets import Dataset, split_by_episode
 from plainrun.environments import make_env
 from plainrun.errors import BadInput, RunFailed, clear_errors, require, say
 from plainrun.files import read_checkpoint, write_atomically
-from plainrun.flag_types import Count, Fraction, Json, Location, NonNegative, Positive, Real, Size, Sizes
-from plainrun.flags import RunArgs, new_default, parse, stored_args
+from plainrun.flag_types import (
+    Count,
+    EnvSource,
+    Fraction,
+    Json,
+    Location,
+    NonNegative,
+    Positive,
+    Real,
+    Size,
+    Sizes,
+)
+from plainrun.flags import RunArgs, parse
 from plainrun.machine import require_memory
 from plainrun.masks import ActionMask
 from plainrun.optimizers import OptimizerName, make_optimizer
 from plainrun.policies import LONGEST_EPISODE, Policy, load_policy
 from plainrun.run import Run
-from plainrun.source import source_hash
 from plainrun.spaces import Spaces
-from plainrun.workers import Remote, ask_workers, start_workers
+from plainrun.state import as_tensor
 
-__all__ = [
-    "LONGEST_EPISODE",
-    "ActionMask",
-    "Array",
-    "BadInput",
-    "Count",
-    "Dataset",
-    "Fraction",
-    "Json",
-    "Location",
-    "NonNegative",
-    "OptimizerName",
-    "Policy",
-    "Positive",
-    "Real",
-    "Run",
-    "RunArgs",
-    "RunFailed",
-    "Size",
-    "Sizes",
-    "Spaces",
-    "as_float",
-    "as_tensor",
-    "clear_errors",
-    "load_policy",
-    "make_env",
-    "make_optimizer",
-    "new_default",
-    "parse",
-    "read_checkpoint",
-    "require",
-    "require_memory",
-    "say",
-    "source_hash",
-    "stored_args",
-    "write_atomically",
-]
+__all__ = [  # noqa: RUF022
+    "Run", "RunArgs", "parse", "Spaces", "Camera", "make_env", "ActionMask", "Policy", "load_policy",
+    "Dataset", "split_by_episode", "make_optimizer", "OptimizerName", "Array", "LONGEST_EPISODE",
+    "Count", "EnvSource", "Fraction", "Json", "Location", "NonNegative", "Positive", "Real", "Size", "Sizes",
+    "BadInput", "RunFailed", "clear_errors", "require", "require_memory", "say",
+    "as_float", "as_tensor", "read_checkpoint", "write_atomically",
+]  # fmt: skip
 
 T = TypeVar("T")
 
@@ -80,134 +63,77 @@ class Transition(NamedTuple, Generic[T]):
 
 
 class Envs:
-    """Copies of an environment, reset by hand so that no false transition appears.
+    """Copies of an environment, each reset when its episode ends, so that no false transition appears.
 
-    `obs` and `age` are what each copy shows now, and `infos` what its latest step gave. Scaled rewards and
-    lost lives change what is learned from, and not the logs.
+    `obs` and `age` are what each copy shows now. Scaled rewards and lost lives change what is learned from,
+    and not the logs.
     """
 
-    def __init__(
-        self, run: "Run", count: int = 1, reward_scale: float = 0, terminal_on_life_loss: bool = False
-    ):
-        self.run, self.clip_rewards = run, run.atari
-        self.terminal_on_life_loss = terminal_on_life_loss
-        self.reward_scale = reward_scale or 1.0  # a script that gives none has no such flag to be warned of
-        self.watching_rewards = bool(reward_scale) and not getattr(run.args, "normalize_reward", False)
-        self.reward_sizes: list[float] = []
-        self.workers = start_workers(run, count) if run.args.parallel_envs else None
-        copies: list[Any]
-        if self.workers is None:
-            copies = [Isolated(env) for env in (run.env, *map(run.new_env, range(1, count)))]
-            distinct = len({id(env.unwrapped) for env in copies}) == count
-            require(distinct, f"{run.args.env} gives the same object each time: build a new one each call")
-        else:
-            copies = [Remote(self.workers, index) for index in range(count)]
-        self.episodes = [Episode(env, run, index, 0) for index, env in enumerate(copies)]
-        self.infos = [episode.info for episode in self.episodes]
-        self.obs_array, self.obs, self.age = self.observe()
+    runs_users_code = True  # so an exception while resuming is the environment's, not a misfit
 
-    def observe(self, known: Array | None = None) -> tuple[Array, Tensor, Array]:
-        obs = np.array([episode.obs for episode in self.episodes]) if known is None else known
-        return obs, torch.from_numpy(obs).to(self.run.device), np.array([e.length for e in self.episodes])
+    def __init__(
+        self, run: Run, count: int = 1, reward_scale: float = 1, terminal_on_life_loss: bool = False
+    ):
+        self.run, self.reward_scale, self.terminal_on_life_loss = run, reward_scale, terminal_on_life_loss
+        run.require_room_for(count)
+        self.copies = run.copies
+        self.copies.start(count, run.spaces)
+        self.observe()
+
+    def observe(self) -> None:
+        self.run.check_finite("observation", self.copies.obs)
+        self.obs, self.age = torch.from_numpy(self.copies.obs).to(self.run.device), self.copies.age
 
     def step(self, action: Tensor | Array) -> Transition[Array]:
-        run, episodes = self.run, self.episodes
         action = action.numpy(force=True) if isinstance(action, Tensor) else action
-        run.check_finite("action", action)
-        observations, rewards, terminals, ends = zip(*self.send(run.spaces.decode(action)), strict=True)
-        run.step += len(episodes)
-        next_obs, terminated, ended = np.array(observations), np.array(terminals), np.array(ends)
-        run.check_finite("observation", next_obs)
-        run.check_finite("reward", sum(rewards))
+        obs, age = self.copies.obs, self.age
+        next_obs, reward, terminated, ended, _ = outcome = self.run.advance(action)
         if self.terminal_on_life_loss:
-            terminated |= [e.info.get("lives", 0) < e.previous_info.get("lives", 0) for e in episodes]
-            ended |= terminated
-        step = Transition(self.obs_array, action, self.scale(rewards), next_obs, terminated, ended, self.age)
-        self.infos = [episode.info for episode in episodes]
-        if any(ends):
-            run.log_episodes(list(itertools.compress(episodes, ends)))
-            for index in itertools.compress(range(len(episodes)), ends):
-                episodes[index] = Episode(episodes[index].env, run, index, episodes[index].number + 1)
-        self.obs_array, self.obs, self.age = self.observe(None if any(ends) else next_obs)
-        return step
+            terminated = terminated | self.copies.lost_life()
+            ended = ended | terminated
+        reward = self.reward_scale * (np.sign(reward) if self.run.atari else reward)
+        self.copies.restart(outcome)
+        self.observe()
+        return Transition(obs, action, reward.astype(np.float32), next_obs, terminated, ended, age)
 
-    def send(self, decoded: Array) -> Iterator[tuple[Array, float, bool, bool]]:
-        """Give each copy its action, keeping the bytes for a resume to repeat."""
-        record, size = decoded.tobytes(), decoded.nbytes // len(decoded)
-        for index, episode in enumerate(self.episodes):
-            episode.actions += record[index * size : (index + 1) * size]
-        actions = self.run.spaces.split(decoded)
-        if self.workers is None:
-            return map(Episode.step, self.episodes, actions)
-        requests = {index: {"action": action} for index, action in enumerate(actions)}
-        return map(Episode.record, self.episodes, ask_workers(self.workers, "step", requests))
+    @property
+    def infos(self) -> Sequence[dict[str, Any]]:
+        """Each copy's info from the latest step, even if that ended an episode."""
+        return self.copies.infos
 
-    def scale(self, rewards: Sequence[float]) -> Array:
-        reward = np.array(rewards, np.float32)
-        reward = np.sign(reward) if self.clip_rewards else reward
-        reward *= self.reward_scale
-        if self.watching_rewards:
-            self.reward_sizes += np.abs(reward[reward != 0]).tolist()
-            if len(self.reward_sizes) >= 50 or (self.reward_sizes and self.run.step >= 1000):
-                self.watching_rewards, size = False, np.mean(self.reward_sizes)
-                if not 0.02 <= size <= 50:
-                    fix = f"try --reward-scale {self.reward_scale / size:.1g}"
-                    say(f"warning: rewards are about {size:.1g} in size, but are learned best near 1: {fix}")
-        return reward
+    @property
+    def obs_infos(self) -> Sequence[dict[str, Any]]:
+        """The info that came with each `obs`: where an episode has just ended, the new one's first."""
+        return self.copies.current_infos()
 
-    def state_dict(self) -> list[dict[str, Any]]:
-        return [
-            {"number": e.number, "actions": np.array(e.actions), "obs": e.obs, "return": e.total}
-            for e in self.episodes
-        ]
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every copy, and give the results."""
+        return self.copies.call(name, *args, **kwargs)
 
-    def load_state_dict(self, state: list[dict[str, Any]]) -> None:
-        for index, saved in enumerate(state):
-            if not (self.run.args.exact_resume and self.replay(index, saved)):
-                say(f"Copy {index} starts a new episode, as its old one was not rebuilt exactly.")
-                self.episodes[index] = Episode(self.episodes[index].env, self.run, index, saved["number"] + 1)
-        self.infos = [episode.info for episode in self.episodes]
-        self.obs_array, self.obs, self.age = self.observe()
+    def state_dict(self) -> Any:
+        return self.copies.state_dict()
 
-    def replay(self, index: int, saved: dict[str, Any]) -> bool:
-        """Repeat a saved episode's actions, and tell whether they led to the same place."""
-        episode = self.episodes[index] = Episode(self.episodes[index].env, self.run, index, saved["number"])
-        episode.actions, space = bytearray(saved["actions"].numpy()), self.run.spaces.action_space
-        actions = np.frombuffer(episode.actions, space.dtype).reshape(-1, *space.shape).copy()
-        for action in self.run.spaces.split(actions):
-            *_, ended = episode.step(action)
-            if ended:
-                return False
-        return episode.total == saved["return"] and np.array_equal(episode.obs, saved["obs"])
+    def load_state_dict(self, state: Any) -> None:
+        self.copies.load_state_dict(state)
+        self.observe()
 
 
-class Upgraded(nn.Module):
-    """A module with state that format 1 did not store. `former` stands in for what a checkpoint lacks."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.former: dict[str, Tensor] = {}
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name, value in self.former.items():
-            state.setdefault(prefix + name, value)
-        super()._load_from_state_dict(state, prefix, *rest)
-
-
-class Normalizer(Upgraded):
+class Normalizer(nn.Module):
     """Standardises features by all that `update` has seen. As a module, it is saved with its network."""
 
     count: Tensor
     mean: Tensor
+    variance: Tensor
     std: Tensor
 
     def __init__(self, size: int, enabled: bool = True) -> None:
         super().__init__()
         self.enabled = enabled
-        self.register_buffer("count", torch.tensor(0))
-        self.register_buffer("mean", torch.zeros(size if enabled else 0))
-        self.register_buffer("std", torch.ones(size if enabled else 0))
-        self.former = {} if enabled else self.state_dict()
+        if enabled:
+            self.register_buffer("count", torch.tensor(0))
+            self.register_buffer("mean", torch.zeros(size))
+            self.register_buffer("variance", torch.zeros(size))
+            self.register_buffer("std", torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) / self.std).clamp(-10, 10) if self.enabled else x
@@ -218,13 +144,80 @@ class Normalizer(Upgraded):
             batch = batch.reshape(-1, len(self.mean))
             self.count += len(batch)
             share, shift = len(batch) / int(self.count), batch.mean(0) - self.mean
-            variance = (1 - share) * (self.std**2 + share * shift**2) + share * batch.var(0, correction=0)
+            self.variance.add_(share * shift**2).lerp_(batch.var(0, correction=0), share)
             self.mean += share * shift
-            floor = (1e-3 * self.mean.abs()).clamp(1e-15, 1e-4)  # above rounding, yet low for tiny units
-            self.std = variance.sqrt().maximum(floor)
+            self.std = self.spread()
+
+    def spread(self) -> Tensor:
+        """A constant feature has none, and dividing by its rounding errors would magnify any later change."""
+        std, size = self.variance.sqrt(), self.mean.abs()
+        return torch.where(std > 1e-6 * size + 1e-14, std, size.clamp(min=1))
+
+    def after_init(self) -> None:
+        """The weights on a feature that was constant are untrained, so keep it quiet if it now varies."""
+        if self.enabled:
+            self.std = self.spread()
+            self.variance = torch.where(self.std > self.variance.sqrt(), self.std.square(), self.variance)
 
 
-class RewardNormalizer(Upgraded):
+class ObsNormalizer(Normalizer):
+    """A Normalizer for a network with convolutions, which leaves the images in an observation alone."""
+
+    columns: Tensor
+
+    def __init__(self, spaces: Spaces, enabled: bool = True) -> None:
+        columns = torch.from_numpy(np.flatnonzero(spaces.is_vector))
+        super().__init__(len(columns), enabled and len(columns) > 0)
+        self.beside_images = self.enabled and bool(spaces.cameras)
+        self.register_buffer("columns", columns, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.beside_images:
+            return x.index_copy(-1, self.columns, super().forward(x[..., self.columns]))
+        return super().forward(x)
+
+    def update(self, batch: Tensor) -> None:
+        super().update(batch[..., self.columns] if self.beside_images else batch)
+
+
+class ScalePixels(nn.Module):
+    """Turns images into floats of about unit size, by each channel's bounds.
+
+    Where those are infinite or far too wide, the first images set the scale, and asinh tames brighter ones.
+    """
+
+    def __init__(self, camera: Camera) -> None:
+        super().__init__()
+        self.set_extra_state(torch.from_numpy(camera.scales()))
+
+    def get_extra_state(self) -> Tensor:
+        return self.scales
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.scales = state.float().reshape(3, -1)  # each channel's darkest value, span and looseness
+        if (self.scales == self.scales[:, :1]).all():
+            self.scales = self.scales[:, :1]  # one for all is quicker
+        self.shifted, _, self.loose = self.scales.any(1).tolist()
+
+    def forward(self, image: Tensor) -> Tensor:
+        darkest, span, loose = self.scales.to(image.device)[:, :, None, None]
+        image = torch.stack(image.unbind(-3), -1).movedim(-1, -3)  # channels last in memory, which is quicker
+        image = (image - darkest if self.shifted else image.float()).div_(span)
+        return torch.where(loose > 0, image.asinh(), image) if self.loose else image
+
+
+def trunk(spaces: Spaces, convolutions: Callable[[Camera], list[nn.Module]]) -> tuple[list[nn.Module], int]:
+    """The layers that turn an observation into a vector, and its size. A vector needs none."""
+    layers: list[nn.Module] = []
+    if spaces.image:
+        layers = convolutions(spaces.cameras[0])
+    elif spaces.cameras:
+        layers = [SideBySide(spaces.cameras, spaces.is_vector, convolutions)]
+    with torch.no_grad():
+        return layers, nn.Sequential(*layers)(torch.zeros(1, *spaces.obs_shape)).shape[-1]
+
+
+class RewardNormalizer(nn.Module):
     """Divides rewards by the running spread of their discounted sum, so that values stay near unit size."""
 
     discounted_sum: Tensor
@@ -235,7 +228,6 @@ class RewardNormalizer(Upgraded):
         self.gamma, self.moments = gamma, Normalizer(1, enabled)
         self.register_buffer("discounted_sum", torch.zeros(num_envs))
         self.register_buffer("largest", torch.tensor(0.0))
-        self.former = {"largest": torch.tensor(0.0)}
 
     def forward(self, reward: Tensor, age: Tensor) -> Tensor:  # both [steps, copies], or [steps] of one copy
         if not self.moments.enabled:
@@ -253,37 +245,94 @@ class RewardNormalizer(Upgraded):
         """For rewards that have been counted already. None passes 10, yet unlike clipping it keeps order."""
         if not self.moments.enabled:
             return reward
-        return reward / max(float(self.moments.std), float(self.largest) / 10)
+        return reward / (max(float(self.moments.variance) ** 0.5, float(self.largest) / 10) or 1)
+
+    def inherit(self, state: dict[str, Tensor]) -> bool:
+        """With --init, go on from another run's moments, if both have any. Its episodes are its own."""
+        if usable := state.keys() == self.state_dict().keys():
+            self.load_state_dict(state | {"discounted_sum": self.discounted_sum})
+        return usable
 
 
-class ScalePixels(Upgraded):
-    """Turns images into floats of about unit size, by their space's bounds.
+class RewardSize:
+    """The mean size of the rewards that are not zero. Divided by this `unit`, their own does not matter.
 
-    Where those are infinite or far too wide, the first images set the scale, and asinh tames brighter ones.
+    With `max_return`, the unit is also large enough for every discounted sum so far to stay within that.
     """
 
-    def __init__(self, spaces: Spaces, channels_last: bool = False) -> None:
-        super().__init__()
-        self.channels_last = channels_last
-        low, high = float(spaces.observation_space.low.min()), float(spaces.observation_space.high.max())
-        darkest, brightest = max(low, 0), max(-low, high)
-        loose = brightest > 1e30 or 0 < spaces.first_peak < brightest / 8
-        span = (spaces.first_peak if loose else brightest) - darkest
-        self.darkest, self.span, self.loose = torch.tensor([darkest, span if span > 0 else 1, loose]).tolist()
-        self.former = {"_extra_state": torch.tensor([0, 255 if high == 255 else 1, 0])}
+    def __init__(self, enabled: bool = True, gamma: float = 0, max_return: float = math.inf) -> None:
+        self.enabled, self.gamma, self.max_return = enabled, gamma, max_return
+        self.total = self.largest_sum = 0.0
+        self.count, self.discounted_sum = 0, np.zeros(1)
 
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor([self.darkest, self.span, self.loose])
+    def update(self, reward: Array, age: Array | int = 0) -> None:  # both [copies]
+        self.total += float(np.abs(reward).sum(dtype=np.float64))
+        self.count += int(np.count_nonzero(reward))
+        if self.max_return < math.inf:
+            self.discounted_sum = reward + self.gamma * self.discounted_sum * (age > 0)
+            self.largest_sum = max(self.largest_sum, float(np.abs(self.discounted_sum).max()))
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self.darkest, self.span, self.loose = state.float().tolist()
+    @property
+    def unit(self) -> float:
+        if not (self.enabled and self.count):
+            return 1.0
+        return max(self.total / self.count, self.largest_sum / self.max_return)
 
-    def forward(self, image: Tensor) -> Tensor:
-        if self.channels_last:  # in memory only. Stacking the channels is quicker than converting the format.
-            image = torch.stack(image.unbind(-3), -1).movedim(-1, -3)
-        image = image.to(torch.float32, copy=True)
-        image = (image - self.darkest if self.darkest else image).div_(self.span)
-        return image.asinh() if self.loose else image
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("total", "count", "largest_sum", "discounted_sum")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.inherit(state)
+        self.discounted_sum = state["discounted_sum"].numpy().copy()
+
+    def inherit(self, state: dict[str, Any]) -> bool:
+        """With --init, keep the unit that the critics have learned in."""
+        self.total, self.count, self.largest_sum = state["total"], state["count"], state["largest_sum"]
+        return self.enabled and self.count > 0
+
+
+class Gaussian:
+    """Independent normal distributions over [..., action_size]. torch.distributions takes twice as long."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mode, self.log_std, self.std = mean, log_std, log_std.exp()
+
+    def sample(self) -> Tensor:
+        return self.mode + self.std * torch.randn_like(self.mode)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        log_scale = self.log_std + 0.5 * math.log(2 * math.pi)
+        return (-0.5 * ((action - self.mode) / self.std).square() - log_scale).sum(-1)
+
+    def entropy(self) -> Tensor:
+        """The mean over the batch."""
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+
+
+class Categorical:
+    """A softmax over each part of an action, which is [..., parts]. `choices` are the parts' sizes."""
+
+    def __init__(self, logits: Tensor, choices: list[int]) -> None:
+        self.parts = logits.split_with_sizes(choices, -1) if len(choices) > 1 else (logits,)
+
+    @property
+    def mode(self) -> Tensor:
+        return torch.stack([logits.argmax(-1) for logits in self.parts], -1)
+
+    def sample(self) -> Tensor:
+        return torch.stack([sample_categorical(logits) for logits in self.parts], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        chosen = [part.log_softmax(-1).gather(-1, action[..., i, None]) for i, part in enumerate(self.parts)]
+        return torch.cat(chosen, -1).sum(-1)
+
+    def entropy(self) -> Tensor:
+        """The mean over the batch."""
+        log_probs = torch.cat([logits.log_softmax(-1) for logits in self.parts], -1)
+        return -(log_probs.exp() * log_probs).sum(-1).mean()
+
+
+Distribution = Gaussian | Categorical
 
 
 def sample_categorical(logits: Tensor) -> Tensor:
@@ -319,15 +368,24 @@ class Replay:
 
     Transition i is followed by i + num_envs, whose observation serves as its next one, so each is stored
     once; of stacked Atari frames, only the newest. An episode's last observation, whose slot goes to the next
-    episode's first, moves to `finals`.
+    episode's first, moves to `finals`. Rewards are stored raw, and scaled as they are drawn.
     """
 
     copies_what_it_loads = True  # so a resume may hand it a checkpoint that is still on disk
 
-    def __init__(self, run: "Run", capacity: int, num_envs: int, gamma: float, n_step: int = 1) -> None:
+    def __init__(
+        self,
+        run: Run,
+        capacity: int,
+        num_envs: int,
+        gamma: float,
+        n_step: int = 1,
+        reward_size: RewardSize | None = None,
+    ) -> None:
+        self.reward_size = reward_size or RewardSize(enabled=False)
         spaces, self.device = run.spaces, run.device
         self.num_envs, self.gamma, self.n_step = num_envs, gamma, n_step
-        self.depth = spaces.obs_shape[0] if run.atari and spaces.image else 1  # frames in an observation
+        self.depth = spaces.obs_shape[0] if spaces.stacked else 1  # frames in an observation
         self.capacity = math.ceil(capacity / num_envs) * num_envs
         self.slots = self.capacity + self.depth * num_envs  # with the oldest frames and the newest next_obs
         layout = {
@@ -367,6 +425,7 @@ class Replay:
                 self.extras[name] = np.zeros((self.slots, *values.shape[1:]), np.float32)
             self.extras[name][here] = values
         self.added += self.num_envs
+        self.reward_size.update(step.reward, step.age)
 
     def extra(self, name: str, indices: Array) -> Tensor:
         """A script's own field for a batch's `indices`, as float32. With n steps, it is the first step's."""
@@ -392,7 +451,13 @@ class Replay:
         newest_frames = next_obs[:, -1] if self.depth > 1 else next_obs
         for row in np.flatnonzero(age[after] == 0).tolist():
             newest_frames[row] = self.finals[after[row]]
-        fields = obs, self.arrays["action"][first], total, next_obs, discount * ~terminated[last]
+        fields = (
+            obs,
+            self.arrays["action"][first],
+            total / self.reward_size.unit,
+            next_obs,
+            discount * ~terminated[last],
+        )
         tensors = [torch.from_numpy(field).to(self.device) for field in fields]
         return Batch._make([*tensors, indices])
 
@@ -406,16 +471,20 @@ class Replay:
         filled = {name: array[: self.added + self.num_envs] for name, array in self.arrays.items()}
         finals = {"final_slots": np.array([*self.finals]), "finals": np.array([*self.finals.values()])}
         extras = {name: array[: self.added] for name, array in self.extras.items()}
-        return filled | finals | {"extras": extras, "added": self.added}
+        return filled | finals | {"extras": extras, "added": self.added, "reward_size": self.reward_size}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, array in self.arrays.items():
             array[: len(state[name])] = state[name].numpy()
-        for name, saved in state.get("extras", {}).items():
+        for name, saved in state["extras"].items():
             self.extras[name] = np.zeros((self.slots, *saved.shape[1:]), np.float32)
             self.extras[name][: len(saved)] = saved.numpy()
         self.finals = dict(zip(state["final_slots"].tolist(), state["finals"].numpy().copy(), strict=True))
         self.added = state["added"]
+        self.reward_size.load_state_dict(state["reward_size"])
+
+    def inherit(self, state: dict[str, Any]) -> bool:
+        return self.reward_size.inherit(state["reward_size"])
 
 
 class Priorities:
@@ -480,19 +549,22 @@ def gae(rollout: Transition[Tensor], value: Tensor, next_value: Tensor, gamma: f
     return torch.from_numpy(advantage).to(value.device)
 
 
+@torch.no_grad()
+def in_pieces(function: Callable[..., Sequence[Tensor]], *rows: Tensor) -> list[Tensor]:
+    """`function` of a whole rollout, whose images would fill the memory if all became floats at once."""
+    size = max(2**23 // rows[0][0].numel(), 1)
+    pieces = [function(*piece) for piece in zip(*(field.split(size) for field in rows), strict=True)]
+    return [torch.cat(results) for results in zip(*pieces, strict=True)]
+
+
+def next_values(rollout: Transition[Tensor], value: Tensor, critic: Callable[[Tensor], Tensor]) -> Tensor:
+    """V(next_obs), [steps, copies] like V(obs). Within an episode, it is simply the next step's."""
+    unknown = rollout.ended.clone()
+    unknown[-1] = True
+    [found] = in_pieces(lambda obs: [critic(obs)], rollout.next_obs[unknown])
+    return value.roll(-1, 0).masked_scatter(unknown, found)
+
+
 def explained_variance(value: Tensor, target: Tensor) -> Tensor:
     """1 for a perfect critic, 0 for one no better than a constant."""
     return 1 - (target - value).var(correction=0) / (target.var(correction=0) + 1e-8)
-
-
-def split_by_episode(ended: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
-    """Training and validation rows. Episodes are held out at even intervals, so one keeps its side as more
-    are added. Where no second episode is known, twenty blocks of consecutive rows stand in for them.
-    """
-    episode = ended.cumsum(0) - ended.long()  # each row's
-    if not ended[:-1].any():
-        episode = torch.arange(len(ended)) * 20 // len(ended)
-    quota = (fraction * torch.arange(int(episode[-1]) + 2).double()).ceil()  # held out among the first n
-    held_out = quota[episode + 1] > quota[episode]
-    training, validation = (~held_out).nonzero()[:, 0], held_out.nonzero()[:, 0]
-    return training if len(training) else validation, validation if len(validation) else training

@@ -35,7 +35,7 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
@@ -57,7 +57,6 @@ class Args(common.RunArgs):
     normalize_advantage: bool = False  # standardise each rollout's advantages
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 def orthogonal(inputs: int, outputs: int, gain: float) -> nn.Linear:
@@ -117,7 +116,10 @@ class Actor(nn.Module):
 
 
 def train(args: Args) -> Path:
-    run = common.Run(args, __file__, actions=["Discrete", "Box", "unbounded Box"])
+    run = common.Run(
+        args, __file__, actions=["Discrete", "Box", "unbounded Box"], action_bins=args.action_bins
+    )
+    run.require_room_for(args.num_envs * args.rollout_steps)
     envs = common.Envs(run, args.num_envs, args.reward_scale)
     actor = Actor(run.spaces, args).to(run.device)
     critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)

@@ -37,10 +37,10 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     data: common.Location = None  # observations and actions: an .npz or HDF5 file, or a Minari dataset
     total_steps: common.Size = 10_000_000  # the most samples to train on, counted over all epochs
-    eval_every: common.Count = 2_000_000  # samples between evaluations; 0 leaves only the final one
+    eval_every: common.Count | None = 2_000_000  # samples between evaluations; 0 leaves only the final one
     checkpoint_every: common.Count = 200_000  # samples between writes of last.pt; 0 for the two ends only
     epochs: common.Count = 0  # the most epochs; 0 leaves that to --total-steps and --patience
     epoch_batches: common.Count = 0  # batches in an epoch, drawn with replacement; 0 for one shuffled pass
@@ -201,9 +201,11 @@ def train(args: Args) -> Path:
     common.require(args.data, "--data is needed: evaluate.py RUN --record FILE.npz writes such a file")
     common.require(args.validation_fraction <= 0.5, "--validation-fraction must be at most 0.5")
     common.require(args.init or not args.freeze_trunk, "--freeze-trunk needs --init")
-    run = common.Run(args, __file__, actions=["Discrete", "Box", "unbounded Box"])
+    run = common.Run(args, __file__, actions=["Discrete", "Box", "unbounded Box"], offline=True)
     common.require(not (args.balance and run.spaces.continuous), "--balance needs Discrete actions")
-    data = common.Dataset(str(args.data), run.spaces, ["observations", "actions"], ["weights"], env=args.env)
+    data = common.Dataset(
+        str(args.data), run.spaces, ["observations", "actions"], ["weights"], env=args.env_name
+    )
     data.pop("next_observations", None)
     training, validation = common.split_by_episode(data["ended"], args.validation_fraction)
     weights = data["weights"] = sample_weights(data, training, run.spaces.action_size, args.balance)

@@ -38,10 +38,9 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "Pendulum-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
     preset: Literal["mujoco"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 6_000  # environment steps, summed over all copies
-    eval_every: common.Count = 10_000  # steps between evaluations; 0 leaves only the final one
     num_envs: common.Size = 1  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
@@ -50,8 +49,8 @@ class Args(common.RunArgs):
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the actor's hidden layers
     critic_hidden: common.Sizes = (128, 128)  # and of the critics'
-    lr: common.NonNegative = common.new_default(1e-3, older_runs=2e-3)  # the actor's learning rate
-    critic_lr: common.NonNegative = common.new_default(1e-3, older_runs=4e-3)  # the critic's
+    lr: common.NonNegative = 1e-3  # the actor's learning rate
+    critic_lr: common.NonNegative = 1e-3  # the critic's
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 1  # rewards in a target before it bootstraps
     adam_beta1: common.Fraction = 0.5  # the optimisers' momentum
@@ -61,15 +60,16 @@ class Args(common.RunArgs):
     alpha: common.Positive = 1.0  # the temperature at first
     learn_alpha: bool = True  # tune it to hold the entropy at its target
     target_entropy: common.Real = -1.0  # for each dimension of the action
+    normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 Args.PRESETS = {
     "mujoco": {  # the authors' code, which has --gamma 0.9999 for Swimmer
         "total_steps": 5e6, "learning_starts": 5e3, "batch_size": 256, "hidden": (256, 256),
         "critic_hidden": (2048, 2048), "lr": 1e-3, "critic_lr": 1e-3, "renorm_after": 1e5,
+        "normalize_reward": False, "eval_every": 1e4,
     },
 }  # fmt: skip
 
@@ -179,7 +179,8 @@ def train(args: Args) -> Path:
     common.require(args.adam_beta1 < 1, "--adam-beta1 must be below 1")
     run = common.Run(args, __file__, actions=["Box"])
     envs = common.Envs(run, args.num_envs, args.reward_scale)
-    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step)
+    reward_size = common.RewardSize(args.normalize_reward)
+    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step, reward_size)
     actor, critic = Actor(run.spaces, args).to(run.device), Critic(run.spaces, args).to(run.device)
     actor, critic = actor.eval(), critic.eval()
     log_alpha = torch.tensor(math.log(args.alpha), device=run.device, requires_grad=True)

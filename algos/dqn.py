@@ -38,7 +38,7 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     preset: Literal["atari", "minatar"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 50_000  # environment steps, summed over all copies
     num_envs: common.Size = 8  # copies of the environment
@@ -67,10 +67,10 @@ class Args(common.RunArgs):
     priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
     priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run
     normalize_obs: bool = True  # standardise vector observations by their running moments
+    normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     terminal_on_life_loss: bool = False  # learn as if a lost life ended the episode; the game goes on
-    action_mask: bool = False  # take only the actions that the environment's mask allows
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
+    action_mask: bool = True  # if the environment offers a mask, take only the actions that it allows
 
 
 Args.PRESETS = {
@@ -79,27 +79,23 @@ Args.PRESETS = {
         "batch_size": 32, "hidden": (512,), "lr": 2.5e-4, "anneal_lr": False, "optimizer": "rmsprop",
         "optimizer_kwargs": {"alpha": 0.95, "eps": 0.003125, "centered": True}, "target_every": 1e4,
         "epsilon_end": 0.1, "exploration_fraction": 0.02, "huber": True, "double_q": False, "dueling": False,
-        "n_step": 1, "terminal_on_life_loss": True, "checkpoint_every": 1e6,
+        "n_step": 1, "terminal_on_life_loss": True, "normalize_reward": False, "checkpoint_every": 1e6,
     },
     "minatar": {  # our own measured setting
         "total_steps": 1e6, "num_envs": 64, "buffer_size": 1e5, "learning_starts": 5e3, "train_every": 64,
-        "hidden": (128,), "lr": 2e-3, "epsilon_end": 0.1, "n_step": 3,
+        "hidden": (128,), "lr": 2e-3, "epsilon_end": 0.1, "n_step": 3, "normalize_reward": False,
     },
 }  # fmt: skip
 
 
-def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
-    """The layers that turn an observation into a vector, and its size. A vector needs none."""
-    if not spaces.image:
-        return [], spaces.obs_size
-    # (channels, kernel, stride): Nature DQN's for large frames, MinAtar's for small grids
-    convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if spaces.large_image else [(16, 3, 1)]
-    layers: list[nn.Module] = [common.ScalePixels(spaces, channels_last=True)]  # which is quicker
-    channels, height, width = spaces.obs_shape
-    for outputs, kernel, stride in convolutions:
+def convolutions(camera: common.Camera) -> list[nn.Module]:
+    """The layers that turn an image into a vector: Nature DQN's if it is large, and else MinAtar's."""
+    layers: list[nn.Module] = [common.ScalePixels(camera)]
+    channels = camera.shape[0]
+    for outputs, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if camera.large else [(16, 3, 1)]:
         layers += [nn.Conv2d(channels, outputs, kernel, stride), nn.ReLU(inplace=True)]
-        channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-    return [*layers, nn.Flatten()], channels * height * width
+        channels = outputs
+    return [*layers, nn.Flatten()]
 
 
 def dueling_q(value: Tensor, advantage: Tensor) -> Tensor:
@@ -107,27 +103,27 @@ def dueling_q(value: Tensor, advantage: Tensor) -> Tensor:
     return value + advantage - advantage.mean(1, keepdim=True)
 
 
-def mask_illegal(scores: Tensor, legal: Tensor) -> Tensor:
+def mask_illegal(scores: Tensor, obs: Tensor, spaces: common.Spaces) -> Tensor:
     """Logits or values, those of illegal actions too low to be chosen. Infinity would give 0 * inf = NaN."""
-    return scores.masked_fill(legal == 0, -1e30)
+    return scores.masked_fill(spaces.part(obs, "action_mask") == 0, -1e30) if spaces.masked else scores
 
 
 class QNetwork(nn.Module):
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.spaces, self.num_actions, self.dueling = spaces, spaces.action_size, args.dueling
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs and not spaces.image)
-        layers, inputs = conv_trunk(spaces)
+        self.spaces, self.dueling = spaces, args.dueling
+        self.normalizer = common.ObsNormalizer(spaces, args.normalize_obs)
+        layers, inputs = common.trunk(spaces, convolutions)
         for width in args.hidden:
             layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True)]
             inputs = width
-        self.net = nn.Sequential(*layers, nn.Linear(inputs, self.num_actions + self.dueling))
+        self.net = nn.Sequential(*layers, nn.Linear(inputs, spaces.action_size + self.dueling))
 
     def forward(self, obs: Tensor) -> Tensor:
         """The value of each action, [batch, actions]."""
         output: Tensor = self.net(self.normalizer(obs))
         q = dueling_q(output[:, :1], output[:, 1:]) if self.dueling else output
-        return mask_illegal(q, self.spaces.part(obs, "action_mask")) if self.spaces.masked else q
+        return mask_illegal(q, obs, self.spaces)
 
     def best_action(self, obs: Tensor) -> Tensor:
         return self.forward(obs).argmax(-1)
@@ -140,16 +136,10 @@ def epsilon_at(progress: float, args: Args) -> float:
 
 @torch.inference_mode()
 def epsilon_greedy(q_network: QNetwork, obs: Tensor, epsilon: float) -> Tensor:
-    greedy = q_network.best_action(obs)
+    lottery = torch.rand(len(obs), q_network.spaces.action_size, device=obs.device)
+    random_action = mask_illegal(lottery, obs, q_network.spaces).argmax(-1)
     explore = torch.rand(len(obs), device=obs.device) < epsilon
-    return torch.where(explore, torch.randint_like(greedy, q_network.num_actions), greedy)
-
-
-@torch.inference_mode()
-def legal_epsilon_greedy(q_network: QNetwork, obs: Tensor, epsilon: float) -> Tensor:
-    greedy, legal = q_network.best_action(obs), q_network.spaces.part(obs, "action_mask")
-    explore = torch.rand(len(obs), device=obs.device) < epsilon
-    return torch.where(explore, legal.multinomial(1).squeeze(-1), greedy)
+    return torch.where(explore, random_action, q_network.best_action(obs))
 
 
 @torch.no_grad()
@@ -174,9 +164,17 @@ def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> 
 
 
 def train(args: Args) -> Path:
-    run = common.Run(args, __file__, actions=["Discrete"], pixels=True, masked=args.action_mask)
+    run = common.Run(
+        args,
+        __file__,
+        actions=["Discrete"],
+        pixels=True,
+        masked=args.action_mask,
+        action_bins=args.action_bins,
+    )
     envs = common.Envs(run, args.num_envs, args.reward_scale, args.terminal_on_life_loss)
-    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step)
+    reward_size = common.RewardSize(args.normalize_reward)
+    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step, reward_size)
     priorities = common.Priorities(replay, args.priority_alpha)
     q_network = QNetwork(run.spaces, args).to(run.device)
     target_network = copy.deepcopy(q_network)
@@ -184,7 +182,6 @@ def train(args: Args) -> Path:
     optimizer = common.make_optimizer(
         args.optimizer, q_network.parameters(), args.optimizer_kwargs, lr=args.lr
     )
-    act = legal_epsilon_greedy if args.action_mask else epsilon_greedy
     state = {
         "envs": envs,
         "replay": replay,
@@ -202,7 +199,7 @@ def train(args: Args) -> Path:
         epsilon = epsilon_at(progress, args)
         beta = args.priority_beta + progress * (1 - args.priority_beta)
 
-        replay.add(envs.step(act(q_network, envs.obs, epsilon)))
+        replay.add(envs.step(epsilon_greedy(q_network, envs.obs, epsilon)))
 
         for _ in run.due(args.train_every, after=args.learning_starts, times=args.gradient_steps):
             if args.prioritized:

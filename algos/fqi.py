@@ -37,7 +37,7 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     data: common.Location = None  # an .npz or HDF5 file or a local Minari dataset, in place of collecting
     total_steps: common.Size = 20_000  # steps collected; with --data, iterations times --rollout-steps
     rollout_steps: common.Size = 100  # steps collected before each iteration
@@ -56,7 +56,6 @@ class Args(common.RunArgs):
     epsilon_end: common.Fraction = 0.02  # and once it has fallen
     exploration_fraction: common.Fraction = 0.5  # share of the run over which it falls
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 class QNetwork(nn.Module):
@@ -159,11 +158,12 @@ def fit(
 def train(args: Args) -> Path:
     common.require(args.validation_fraction <= 0.5, "--validation-fraction must be at most 0.5")
     run = common.Run(args, __file__, actions=["Discrete"])
+    run.require_room_for(args.rollout_steps)
     envs = common.Envs(run, reward_scale=args.reward_scale)
     data: dict[str, Tensor] = {}
     if args.data:
         required = ["observations", "actions", "rewards", "next_observations", "terminals"]
-        data = common.Dataset(args.data, run.spaces, required, env=args.env)
+        data = common.Dataset(args.data, run.spaces, required, env=args.env_name)
         data["rewards"] *= args.reward_scale
         data.update({name: tensor.to(run.device) for name, tensor in data.items()})
     q_network = QNetwork(run.spaces, args).to(run.device)

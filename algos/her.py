@@ -22,9 +22,10 @@ whatever its goal. There is no --n-step, as the later actions of a window were a
 import copy
 import itertools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -40,10 +41,11 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "panda_gym:PandaReach-v3"  # a Gymnasium id, or module:name, with the goal interface
+    env: common.EnvSource = (
+        "panda_gym:PandaReach-v3"  # a Gymnasium id, or module:name, with the goal interface
+    )
     preset: Literal["fetch"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 4_000  # environment steps, summed over all copies
-    eval_every: common.Count = 10_000  # steps between evaluations; 0 leaves only the final one
     num_envs: common.Size = 1  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
@@ -65,14 +67,13 @@ class Args(common.RunArgs):
     relabel_fraction: common.Fraction = 0.8  # chance that a replayed transition gets such a goal
     normalize_obs: bool = True  # standardise observations and goals by their running moments
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 Args.PRESETS = {
     "fetch": {  # one worker of the authors' code, whose targets move by 0.05 in 40 updates
         "total_steps": 1e6, "num_envs": 2, "learning_starts": 0, "train_every": 100, "gradient_steps": 40,
         "batch_size": 256, "hidden": (256, 256, 256), "lr": 1e-3, "critic_lr": 1e-3, "gamma": 0.98,
-        "tau": 1.3e-3, "noise_std": 0.2, "epsilon": 0.3, "action_penalty": 1,
+        "tau": 1.3e-3, "noise_std": 0.2, "epsilon": 0.3, "action_penalty": 1, "eval_every": 1e4,
     },
 }  # fmt: skip
 
@@ -120,11 +121,13 @@ class Hindsight:
         has_goals = isinstance(achieved, Box) and isinstance(desired, Box) and achieved.shape == desired.shape
         needs = "a Dict observation whose achieved_goal and desired_goal are Boxes of one shape"
         common.require(
-            has_goals, f"{args.env} has no goals: her.py needs {needs}.\nWithout any, use ddpg.py."
+            has_goals, f"{args.env_name} has no goals: her.py needs {needs}.\nWithout any, use ddpg.py."
         )
         method = "compute_reward(achieved_goal, desired_goal, info)"
-        common.require(run.env.has_wrapper_attr("compute_reward"), f"{args.env} has no method {method}")
-        self.compute_reward = run.env.get_wrapper_attr("compute_reward")
+        common.require(run.copies.first.has("compute_reward"), f"{args.env_name} has no method {method}")
+        self.compute_reward: Callable[..., Any] = lambda *goals: run.copies.first.call(
+            "compute_reward", goals, {}
+        )
         self.goal_shape = parts["desired_goal"].shape
 
     def reward(self, obs: Tensor) -> Tensor:

@@ -40,11 +40,10 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "Pendulum-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
     data: common.Location = None  # transitions: an .npz or HDF5 file, or a local Minari dataset
     preset: Literal["mujoco"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 3_000  # updates
-    eval_every: common.Count = 10_000  # steps between evaluations; 0 leaves only the final one
     batch_size: common.Size = 256  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 2e-3  # the actor's learning rate
@@ -58,13 +57,12 @@ class Args(common.RunArgs):
     normalize_reward: bool = True  # scale rewards so that the returns of the data's episodes span 1000
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 Args.PRESETS = {
     "mujoco": {  # the authors' code, for D4RL's locomotion tasks
         "total_steps": 1e6, "batch_size": 256, "hidden": (256, 256), "lr": 3e-4, "critic_lr": 3e-4,
-        "gamma": 0.99, "tau": 5e-3, "expectile": 0.7, "beta": 3, "normalize_obs": False,
+        "gamma": 0.99, "tau": 5e-3, "expectile": 0.7, "beta": 3, "normalize_obs": False, "eval_every": 1e4,
     },
 }  # fmt: skip
 
@@ -159,8 +157,8 @@ def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> 
 
 def train(args: Args) -> Path:
     common.require(args.data, "--data is needed: evaluate.py RUN --record FILE.npz writes such a file")
-    run = common.Run(args, __file__, actions=["Box"])
-    data = common.Dataset(str(args.data), run.spaces, ARRAYS, env=args.env)
+    run = common.Run(args, __file__, actions=["Box"], offline=True)
+    data = common.Dataset(str(args.data), run.spaces, ARRAYS, env=args.env_name)
     if args.normalize_reward:
         data["rewards"] *= return_normalizer(data["rewards"], data["ended"])
     data["rewards"] *= args.reward_scale

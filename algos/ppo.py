@@ -20,7 +20,7 @@ import math
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 import torch
@@ -35,23 +35,23 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "Pendulum-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
     preset: Literal["mujoco", "atari", "minatar"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     rollout_steps: common.Size = 128  # steps of each copy in a rollout
     epochs: common.Size = 10  # passes over each rollout
-    poisson_epochs: bool = False  # draw their number, at least 1, from a Poisson distribution with that mean
+    poisson_epochs: bool = False  # draw each update's epochs from a Poisson distribution with mean --epochs
     batch_size: common.Size = 256  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     shared_trunk: bool = False  # let the critic read the actor's last hidden layer, which halves the work
-    initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
-    learn_std: bool = True  # or keep that spread throughout
+    initial_std: common.Positive = 1.0  # a Gaussian policy's first spread, where actions span -1 to 1
+    learn_std: bool = True  # learn a Gaussian policy's spread, rather than keep --initial-std throughout
     lr: common.NonNegative = 2e-3  # learning rate
-    critic_lr: common.NonNegative = 0.0  # the critic's, if it is to differ; 0 uses --lr
+    critic_lr: common.NonNegative = 0.0  # the critic's learning rate; 0 uses --lr
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
-    optimizer: common.OptimizerName = "adam"  # the paper's is Adam
-    optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON: momentum, betas, eps and so on
+    optimizer: common.OptimizerName = "adam"  # the update rule; the paper's is Adam
+    optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON for the optimiser, such as momentum
     gamma: common.Fraction = 0.99  # discount
     gae_lambda: common.Fraction = 0.95  # 0 for one-step advantages, 1 for Monte Carlo
     clip: common.Positive = 0.2  # eps, how far the probability ratio may move from 1
@@ -65,9 +65,8 @@ class Args(common.RunArgs):
     normalize_advantage: bool = True  # standardise each rollout's advantages
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     terminal_on_life_loss: bool = False  # learn as if a lost life ended the episode; the game goes on
-    action_mask: bool = False  # take only the actions that the environment's mask allows
+    action_mask: bool = True  # if the environment offers a mask, take only the actions that it allows
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 Args.PRESETS = {
@@ -87,43 +86,33 @@ Args.PRESETS = {
 }  # fmt: skip
 
 
-def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
-    """The layers that turn an observation into a vector, and its size. A vector needs none."""
-    if not spaces.image:
-        return [], spaces.obs_size
-    # (channels, kernel, stride): Nature DQN's for large frames, MinAtar's for small grids
-    convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if spaces.large_image else [(16, 3, 1)]
-    layers: list[nn.Module] = [common.ScalePixels(spaces, channels_last=True)]  # which is quicker
-    channels, height, width = spaces.obs_shape
-    for outputs, kernel, stride in convolutions:
+def convolutions(camera: common.Camera) -> list[nn.Module]:
+    """The layers that turn an image into a vector: Nature DQN's if it is large, and else MinAtar's."""
+    layers: list[nn.Module] = [common.ScalePixels(camera)]
+    channels = camera.shape[0]
+    for outputs, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if camera.large else [(16, 3, 1)]:
         layers += [nn.Conv2d(channels, outputs, kernel, stride), nn.ReLU(inplace=True)]
-        channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-    return [*layers, nn.Flatten()], channels * height * width
-
-
-def orthogonal(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    return layer
+        channels = outputs
+    return [*layers, nn.Flatten()]
 
 
 def network(spaces: common.Spaces, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
     """Orthogonal weights throughout, with `gain` as the scale of the last layer's."""
-    layers, inputs = conv_trunk(spaces)
+    layers, inputs = common.trunk(spaces, convolutions)
     for width in hidden:
-        layers += [nn.Linear(inputs, width), nn.ReLU() if spaces.image else nn.Tanh()]
+        layers += [nn.Linear(inputs, width), nn.ReLU() if spaces.cameras else nn.Tanh()]
         inputs = width
-    for layer in layers:
+    net = nn.Sequential(*layers, head := nn.Linear(inputs, outputs))
+    for layer in net.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
-            nn.init.orthogonal_(layer.weight, math.sqrt(2))
-    last = orthogonal(inputs, outputs, gain)
-    nn.init.zeros_(last.bias)  # the others stay random: without them, tanh can only make odd functions
-    return nn.Sequential(*layers, last)
+            nn.init.orthogonal_(layer.weight, gain if layer is head else math.sqrt(2))
+    nn.init.zeros_(head.bias)  # the others stay random: without them, tanh can only make odd functions
+    return net
 
 
-def mask_illegal(scores: Tensor, legal: Tensor) -> Tensor:
+def mask_illegal(scores: Tensor, obs: Tensor, spaces: common.Spaces) -> Tensor:
     """Logits or values, those of illegal actions too low to be chosen. Infinity would give 0 * inf = NaN."""
-    return scores.masked_fill(legal == 0, -1e30)
+    return scores.masked_fill(spaces.part(obs, "action_mask") == 0, -1e30) if spaces.masked else scores
 
 
 class Actor(nn.Module):
@@ -131,65 +120,24 @@ class Actor(nn.Module):
 
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs and not spaces.image)
+        self.spaces, self.normalizer = spaces, common.ObsNormalizer(spaces, args.normalize_obs)
         self.net = network(spaces, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
         log_std = torch.full([spaces.action_size], math.log(args.initial_std))
         self.log_std = nn.Parameter(log_std, requires_grad=args.learn_std) if spaces.continuous else None
-        self.spaces, self.choices = spaces, spaces.choices
 
-    def forward(self, obs: Tensor) -> Tensor:
-        """The means or the logits, [batch, action_size]."""
-        return self.legal(self.net(self.normalizer(obs)), obs)
+    def forward(self, obs: Tensor) -> common.Distribution:
+        return self.distribution(self.net(self.normalizer(obs)), obs)
 
-    def legal(self, output: Tensor, obs: Tensor) -> Tensor:
-        return mask_illegal(output, self.spaces.part(obs, "action_mask")) if self.spaces.masked else output
-
-    def most_likely(self, logits: Tensor) -> Tensor:
-        if len(self.choices) == 1:  # the usual case, which is quicker without splitting and stacking
-            return logits.argmax(-1, keepdim=True)
-        return torch.stack([part.argmax(-1) for part in logits.split_with_sizes(self.choices, -1)], -1)
+    def distribution(self, output: Tensor, obs: Tensor) -> common.Distribution:
+        if self.log_std is not None:
+            return common.Gaussian(output, self.log_std)
+        return common.Categorical(mask_illegal(output, obs, self.spaces), self.spaces.choices)
 
     def best_action(self, obs: Tensor) -> Tensor:
-        return self.most_likely(self(obs)) if self.log_std is None else self.forward(obs)
+        return self.forward(obs).mode
 
     def sample_action(self, obs: Tensor) -> Tensor:
-        output: Tensor = self(obs)
-        if self.log_std is None:  # the argmax of logits plus Gumbel noise is a draw from their softmax
-            return self.most_likely(output - torch.empty_like(output).exponential_().log())
-        return output + self.log_std.exp() * torch.randn_like(output)
-
-    sample = sample_action  # its earlier name
-
-    def log_prob_and_entropy(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        return self.score(self(obs), action)
-
-    def score(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """log pi(action), [batch], and the mean entropy. torch.distributions takes twice as long."""
-        if self.log_std is None:
-            parts = [part.log_softmax(-1) for part in output.split_with_sizes(self.choices, -1)]
-            log_prob = torch.cat([part.gather(-1, action[:, i, None]) for i, part in enumerate(parts)], -1)
-            log_probs = torch.cat(parts, -1)
-            return log_prob.sum(-1), -(log_probs.exp() * log_probs).sum(-1).mean()
-        log_scale = self.log_std + 0.5 * math.log(2 * math.pi)
-        log_prob = -0.5 * ((action - output) / self.log_std.exp()).square() - log_scale
-        return log_prob.sum(-1), (log_scale + 0.5).sum()
-
-
-def output_and_value(actor: Actor, critic: nn.Module, obs: Tensor, shared: bool) -> tuple[Tensor, Tensor]:
-    """The actor's output, [batch, action_size], and the critic's, [batch]. A shared trunk runs only once."""
-    if not shared:
-        return actor(obs), critic(obs).squeeze(-1)
-    trunk, head = actor.net[:-1], actor.net[-1]
-    features = trunk(actor.normalizer(obs))
-    return actor.legal(head(features), obs), critic(features).squeeze(-1)
-
-
-@torch.no_grad()
-def in_pieces(actor: Actor, critic: nn.Module, obs: Tensor, shared: bool) -> tuple[Tensor, Tensor]:
-    """The same for a whole rollout, whose images would fill the memory if all became floats at once."""
-    pieces = [output_and_value(actor, critic, piece, shared) for piece in obs.split(256)]
-    outputs, values = zip(*pieces, strict=True)
-    return torch.cat(outputs), torch.cat(values)
+        return self.forward(obs).sample()
 
 
 def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
@@ -213,17 +161,17 @@ def approximate_kl(ratio: Tensor) -> Tensor:
 def train(args: Args) -> Path:
     actions = ["Discrete", "MultiDiscrete", "MultiBinary", "Box", "unbounded Box"]
     run = common.Run(args, __file__, actions, pixels=True, masked=args.action_mask)
+    run.require_room_for(args.num_envs * args.rollout_steps)
     envs = common.Envs(run, args.num_envs, args.reward_scale, args.terminal_on_life_loss)
     actor = Actor(run.spaces, args).to(run.device)
+    trunk, head = actor.net[:-1], cast(nn.Linear, actor.net[-1])
     if args.shared_trunk:
-        features = args.hidden[-1] if args.hidden else conv_trunk(run.spaces)[1]
-        critic: nn.Module = orthogonal(features, 1, gain=1).to(run.device)
+        critic: Any = nn.Linear(head.in_features, 1).to(run.device)
+        nn.init.orthogonal_(critic.weight)
     else:
         critic = nn.Sequential(actor.normalizer, network(run.spaces, args.hidden, 1, gain=1)).to(run.device)
     parameters = [*actor.parameters(), *critic.parameters()]
-    groups: list[object] = [{"params": parameters}]  # one learning rate, or else two
-    if args.critic_lr:
-        groups = [{"params": actor.parameters()}, {"params": critic.parameters()}]
+    groups = [{"params": net.parameters()} for net in (actor, critic)] if args.critic_lr else parameters
     optimizer = common.make_optimizer(args.optimizer, groups, args.optimizer_kwargs, lr=args.lr, eps=1e-5)
     reward_normalizer = common.RewardNormalizer(args.num_envs, args.gamma, args.normalize_reward)
     state = {
@@ -235,12 +183,20 @@ def train(args: Args) -> Path:
     }
     run.start_from(args.init, state, policy=actor)
 
+    def policy_and_value(obs: Tensor) -> tuple[common.Distribution, Tensor]:
+        features = trunk(actor.normalizer(obs))
+        return actor.distribution(head(features), obs), critic(features if args.shared_trunk else obs)[:, 0]
+
+    def log_prob_and_value(obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        pi, value = policy_and_value(obs)
+        return pi.log_prob(action), value
+
     # Resumes `state` if the folder has a checkpoint; then logs, saves and evaluates between iterations.
     for progress in run.iterations(state, policy=actor, stochastic=args.eval_stochastic):
         for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=False):
             group["lr"] = lr * (1 - progress) if args.anneal_lr else lr
 
-        # Collect a rollout. Only the actor runs; the rest is computed afterwards, in one batch.
+        # 1. Run pi_old in each copy.
         with torch.inference_mode():
             steps = [envs.step(actor.sample_action(envs.obs)) for _ in range(args.rollout_steps)]
         rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
@@ -248,26 +204,21 @@ def train(args: Args) -> Path:
         obs, action = rollout.obs.flatten(0, 1), rollout.action.flatten(0, 1)
         steps.clear()  # or images would be held twice
 
-        # Score the rollout under the policy and the critic that played it.
-        old_output, old_value = in_pieces(actor, critic, obs, args.shared_trunk)
-        old_log_prob = actor.score(old_output, action)[0].detach()
-        old_value = old_value.view_as(rollout.reward)
-        next_value = old_value.roll(-1, 0)  # the next step's, except where an episode or the rollout ends
-        cut = rollout.ended.clone()
-        cut[-1] = True
-        _, next_value[cut] = in_pieces(actor, critic, rollout.next_obs[cut], args.shared_trunk)
-        advantage = common.gae(rollout, old_value, next_value, args.gamma, args.gae_lambda)
-        advantage, old_value = advantage.flatten(), old_value.flatten()
+        # 2. Estimate the advantages: equation 11.
+        old_log_prob, old_value = common.in_pieces(log_prob_and_value, obs, action)
+        value = old_value.view_as(rollout.reward)
+        next_value = common.next_values(rollout, value, lambda obs: policy_and_value(obs)[1])
+        advantage = common.gae(rollout, value, next_value, args.gamma, args.gae_lambda).flatten()
         target = advantage + old_value
         if args.normalize_advantage:
             advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
 
+        # 3. Optimise the surrogate, equation 9, for several epochs of minibatches.
         epochs = max(1, np.random.poisson(args.epochs)) if args.poisson_epochs else args.epochs
         ratios = []
         for batch in common.minibatches(len(obs), args.batch_size, epochs):
-            output, value = output_and_value(actor, critic, obs[batch], args.shared_trunk)
-            log_prob, entropy = actor.score(output, action[batch])
-            ratio = (log_prob - old_log_prob[batch]).exp()
+            pi, value = policy_and_value(obs[batch])
+            ratio = (pi.log_prob(action[batch]) - old_log_prob[batch]).exp()
             ratios.append(ratio.detach())
             policy_loss = clipped_policy_loss(ratio, advantage[batch], args.clip)
             value_loss = clipped_value_loss(value, old_value[batch], target[batch], args.value_clip)
@@ -275,7 +226,7 @@ def train(args: Args) -> Path:
                 break
             loss = policy_loss + args.value_coef * value_loss
             if args.entropy_coef:
-                loss = loss - args.entropy_coef * entropy
+                loss = loss - args.entropy_coef * pi.entropy()
             optimizer.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(parameters, args.max_grad_norm)
@@ -284,14 +235,9 @@ def train(args: Args) -> Path:
         # Only now, so that a state has one value and one policy from its rollout to the end of the update.
         actor.normalizer.update(obs)
         ratio = torch.cat(ratios)  # of the whole update
-        run.log(
-            policy_loss=policy_loss,
-            value_loss=value_loss,
-            entropy=entropy,
-            approx_kl=approximate_kl(ratio),
-            clip_fraction=((ratio - 1).abs() > args.clip).float().mean(),
-            explained_variance=common.explained_variance(old_value, target),
-        )
+        run.log(policy_loss=policy_loss, value_loss=value_loss, entropy=pi.entropy())
+        run.log(approx_kl=approximate_kl(ratio), clip_fraction=((ratio - 1).abs() > args.clip).float().mean())
+        run.log(explained_variance=common.explained_variance(old_value, target))
     return run.dir
 
 

@@ -33,7 +33,7 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     total_steps: common.Size = 120_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     rollout_steps: common.Size = 64  # steps of each copy in a rollout
@@ -59,9 +59,8 @@ class Args(common.RunArgs):
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     normalize_advantage: bool = True  # standardise each rollout's advantages
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
-    action_mask: bool = False  # take only the actions that the environment's mask allows
+    action_mask: bool = True  # if the environment offers a mask, take only the actions that it allows
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 def orthogonal(inputs: int, outputs: int, gain: float) -> nn.Linear:
@@ -190,6 +189,7 @@ def train(args: Args) -> Path:
     common.require(whole_chunks, "--rollout-steps and --batch-size must be multiples of --chunk-steps")
     actions = ["Discrete", "MultiDiscrete", "MultiBinary", "Box", "unbounded Box"]
     run = common.Run(args, __file__, actions, masked=args.action_mask)
+    run.require_room_for(args.num_envs * args.rollout_steps)
     envs = common.Envs(run, args.num_envs, args.reward_scale)
     actor = Actor(run.spaces, args).to(run.device)
     critic = mlp(actor.feature_size, args.hidden, 1, gain=1).to(run.device)

@@ -35,7 +35,7 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     preset: Literal["atari", "minatar"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 300_000  # environment steps, summed over all copies
     num_envs: common.Size = 32  # copies of the environment
@@ -52,11 +52,11 @@ class Args(common.RunArgs):
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
     epsilon_end: common.Fraction = 0.1  # and once it has fallen
     exploration_fraction: common.Fraction = 0.4  # share of the run over which it falls
-    normalize_obs: bool = common.new_default(True, older_runs=False)  # standardise by running moments
+    normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     terminal_on_life_loss: bool = False  # learn as if a lost life ended the episode; the game goes on
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
+    action_mask: bool = True  # if the environment offers a mask, take only the actions that it allows
 
 
 Args.PRESETS = {
@@ -74,40 +74,36 @@ Args.PRESETS = {
 }  # fmt: skip
 
 
-def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
-    """The layers that turn an observation into a vector, and its size. A vector needs none."""
-    if not spaces.image:
-        return [], spaces.obs_size
-    # (channels, kernel, stride): Nature DQN's for large frames, MinAtar's for small grids
-    convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if spaces.large_image else [(16, 3, 1)]
-    layers: list[nn.Module] = [common.ScalePixels(spaces, channels_last=True)]  # which is quicker
-    channels, height, width = spaces.obs_shape
-    for outputs, kernel, stride in convolutions:
-        layers += [nn.Conv2d(channels, outputs, kernel, stride), nn.ReLU(inplace=True)]
-        channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-    return [*layers, nn.Flatten()], channels * height * width
+def normalized_convolutions(camera: common.Camera) -> list[nn.Module]:
+    """The layers that turn an image into a vector: Nature DQN's if it is large, and else MinAtar's."""
+    layers: list[nn.Module] = [common.ScalePixels(camera)]
+    channels = camera.shape[0]
+    for outputs, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if camera.large else [(16, 3, 1)]:
+        layers += [nn.Conv2d(channels, outputs, kernel, stride)]
+        layers += [nn.GroupNorm(1, outputs), nn.ReLU(inplace=True)]  # a LayerNorm over the whole feature map
+        channels = outputs
+    return [*layers, nn.Flatten()]
+
+
+def mask_illegal(scores: Tensor, obs: Tensor, spaces: common.Spaces) -> Tensor:
+    """Logits or values, those of illegal actions too low to be chosen. Infinity would give 0 * inf = NaN."""
+    return scores.masked_fill(spaces.part(obs, "action_mask") == 0, -1e30) if spaces.masked else scores
 
 
 class QNetwork(nn.Module):
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.num_actions = spaces.action_size
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs and not spaces.image)
-        trunk, inputs = conv_trunk(spaces)
-        layers: list[nn.Module] = []
-        for layer in trunk:  # a GroupNorm with one group is a LayerNorm over a whole feature map
-            layers.append(layer)
-            if isinstance(layer, nn.Conv2d):
-                layers.append(nn.GroupNorm(1, layer.out_channels))
+        self.spaces = spaces
+        self.normalizer = common.ObsNormalizer(spaces, args.normalize_obs)
+        layers, inputs = common.trunk(spaces, normalized_convolutions)
         for width in args.hidden:
             layers += [nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU(inplace=True)]
             inputs = width
-        self.net = nn.Sequential(*layers, nn.Linear(inputs, self.num_actions))
+        self.net = nn.Sequential(*layers, nn.Linear(inputs, spaces.action_size))
 
     def forward(self, obs: Tensor) -> Tensor:
         """The value of each action, [batch, actions]."""
-        output: Tensor = self.net(self.normalizer(obs))
-        return output
+        return mask_illegal(self.net(self.normalizer(obs)), obs, self.spaces)
 
     def best_action(self, obs: Tensor) -> Tensor:
         return self.forward(obs).argmax(-1)
@@ -120,9 +116,10 @@ def epsilon_at(progress: float, args: Args) -> float:
 
 @torch.inference_mode()
 def epsilon_greedy(q_network: QNetwork, obs: Tensor, epsilon: float) -> Tensor:
-    greedy = q_network.best_action(obs)
+    lottery = torch.rand(len(obs), q_network.spaces.action_size, device=obs.device)
+    random_action = mask_illegal(lottery, obs, q_network.spaces).argmax(-1)
     explore = torch.rand(len(obs), device=obs.device) < epsilon
-    return torch.where(explore, torch.randint_like(greedy, q_network.num_actions), greedy)
+    return torch.where(explore, random_action, q_network.best_action(obs))
 
 
 @torch.no_grad()
@@ -136,7 +133,15 @@ def lambda_returns(rollout: common.Transition[Tensor], next_q: Tensor, gamma: fl
 
 
 def train(args: Args) -> Path:
-    run = common.Run(args, __file__, actions=["Discrete"], pixels=True)
+    run = common.Run(
+        args,
+        __file__,
+        actions=["Discrete"],
+        pixels=True,
+        masked=args.action_mask,
+        action_bins=args.action_bins,
+    )
+    run.require_room_for(args.num_envs * args.rollout_steps)
     envs = common.Envs(run, args.num_envs, args.reward_scale, args.terminal_on_life_loss)
     q_network = QNetwork(run.spaces, args).to(run.device)
     parameters = [*q_network.parameters()]

@@ -21,7 +21,6 @@ hidden layers.
 """
 
 import copy
-import itertools
 import math
 import sys
 from dataclasses import dataclass
@@ -40,7 +39,7 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     preset: Literal["atari"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 80_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
@@ -72,9 +71,10 @@ class Args(common.RunArgs):
     priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
     priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run
     normalize_obs: bool = True  # standardise vector observations by their running moments
+    normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     terminal_on_life_loss: bool = False  # learn as if a lost life ended the episode; the game goes on
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
+    action_mask: bool = True  # if the environment offers a mask, take only the actions that it allows
 
 
 Args.PRESETS = {
@@ -82,23 +82,19 @@ Args.PRESETS = {
         "total_steps": 5e7, "num_envs": 1, "buffer_size": 1e6, "learning_starts": 2e4, "train_every": 4,
         "batch_size": 32, "hidden": (512,), "lr": 6.25e-5, "anneal_lr": False, "target_every": 8e3,
         "v_min": -10, "v_max": 10, "noise_std": 0.1, "n_step": 3, "terminal_on_life_loss": True,
-        "checkpoint_every": 1e6,
+        "normalize_reward": False, "checkpoint_every": 1e6,
     },
 }  # fmt: skip
 
 
-def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
-    """The layers that turn an observation into a vector, and its size. A vector needs none."""
-    if not spaces.image:
-        return [], spaces.obs_size
-    # (channels, kernel, stride): Nature DQN's for large frames, MinAtar's for small grids
-    convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if spaces.large_image else [(16, 3, 1)]
-    layers: list[nn.Module] = [common.ScalePixels(spaces, channels_last=True)]  # which is quicker
-    channels, height, width = spaces.obs_shape
-    for outputs, kernel, stride in convolutions:
+def convolutions(camera: common.Camera) -> list[nn.Module]:
+    """The layers that turn an image into a vector: Nature DQN's if it is large, and else MinAtar's."""
+    layers: list[nn.Module] = [common.ScalePixels(camera)]
+    channels = camera.shape[0]
+    for outputs, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if camera.large else [(16, 3, 1)]:
         layers += [nn.Conv2d(channels, outputs, kernel, stride), nn.ReLU(inplace=True)]
-        channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-    return [*layers, nn.Flatten()], channels * height * width
+        channels = outputs
+    return [*layers, nn.Flatten()]
 
 
 def dueling_q(value: Tensor, advantage: Tensor) -> Tensor:
@@ -124,16 +120,21 @@ class NoisyLinear(nn.Linear):
         return nn.functional.linear(x, weight, self.bias.addcmul(self.bias_std, output_noise))
 
 
+def mask_illegal(scores: Tensor, obs: Tensor, spaces: common.Spaces) -> Tensor:
+    """Logits or values, those of illegal actions too low to be chosen. Infinity would give 0 * inf = NaN."""
+    return scores.masked_fill(spaces.part(obs, "action_mask") == 0, -1e30) if spaces.masked else scores
+
+
 class QNetwork(nn.Module):
     support: Tensor
 
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.num_actions, self.dueling = spaces.action_size, args.dueling
+        self.spaces, self.dueling = spaces, args.dueling
         self.atoms = args.atoms if args.distributional else 1
         self.register_buffer("support", torch.linspace(args.v_min, args.v_max, self.atoms))
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs and not spaces.image)
-        layers, inputs = conv_trunk(spaces)
+        self.normalizer = common.ObsNormalizer(spaces, args.normalize_obs)
+        layers, inputs = common.trunk(spaces, convolutions)
 
         def linear(inputs: int, outputs: int, noisy: bool) -> nn.Linear:
             return NoisyLinear(inputs, outputs, args.noise_std) if noisy else nn.Linear(inputs, outputs)
@@ -142,7 +143,7 @@ class QNetwork(nn.Module):
         for depth, width in enumerate(args.hidden, 1):
             layers += [linear(inputs, width, args.noisy and depth == len(args.hidden)), nn.ReLU(inplace=True)]
             inputs = width
-        outputs = (self.num_actions + self.dueling) * self.atoms
+        outputs = (spaces.action_size + self.dueling) * self.atoms
         self.net = nn.Sequential(*layers, linear(inputs, outputs, args.noisy))
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -155,7 +156,7 @@ class QNetwork(nn.Module):
         return output.softmax(-1) @ self.support if self.atoms > 1 else output.squeeze(-1)
 
     def best_action(self, obs: Tensor) -> Tensor:
-        return self.mean(self(obs)).argmax(-1)
+        return mask_illegal(self.mean(self(obs)), obs, self.spaces).argmax(-1)
 
 
 def epsilon_at(progress: float, args: Args) -> float:
@@ -165,9 +166,10 @@ def epsilon_at(progress: float, args: Args) -> float:
 
 @torch.inference_mode()
 def epsilon_greedy(q_network: QNetwork, obs: Tensor, epsilon: float) -> Tensor:
-    greedy = q_network.best_action(obs)
+    lottery = torch.rand(len(obs), q_network.spaces.action_size, device=obs.device)
+    random_action = mask_illegal(lottery, obs, q_network.spaces).argmax(-1)
     explore = torch.rand(len(obs), device=obs.device) < epsilon
-    return torch.where(explore, torch.randint_like(greedy, q_network.num_actions), greedy)
+    return torch.where(explore, random_action, q_network.best_action(obs))
 
 
 def project(returns: Tensor, probs: Tensor, support: Tensor) -> Tensor:
@@ -184,7 +186,8 @@ def project(returns: Tensor, probs: Tensor, support: Tensor) -> Tensor:
 def td_target(batch: common.Batch, q_network: QNetwork, target_network: QNetwork, double_q: bool) -> Tensor:
     """Probabilities, [batch, atoms]; with no distribution, values, [batch, 1]."""
     output: Tensor = target_network(batch.next_obs)
-    next_action = q_network.best_action(batch.next_obs) if double_q else q_network.mean(output).argmax(-1)
+    next_q = q_network.mean(q_network(batch.next_obs) if double_q else output)
+    next_action = mask_illegal(next_q, batch.next_obs, q_network.spaces).argmax(-1)
     output = output[torch.arange(len(output)), next_action]
     reward, discount = batch.reward[:, None], batch.discount[:, None]
     if q_network.atoms == 1:
@@ -201,18 +204,6 @@ def losses_and_priorities(output: Tensor, target: Tensor) -> tuple[Tensor, Tenso
     return divergence, divergence
 
 
-def fits_support(rewards: list[float], args: Args) -> bool:
-    """Whether the discounted return from each step of an episode is within the support. Warns if not."""
-    returns = list(itertools.accumulate(reversed(rewards), lambda later, now: now + args.gamma * later))
-    fits = args.v_min <= min(returns) and max(returns) <= args.v_max
-    if not fits:
-        common.say(
-            f"warning: discounted returns from {min(returns):.1f} to {max(returns):.1f} leave the support, "
-            f"{args.v_min:g} to {args.v_max:g}, and are clipped: widen --v-min and --v-max."
-        )
-    return fits
-
-
 @torch.no_grad()
 def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> None:
     """follower += tau (leader - follower), for all the weights in one call."""
@@ -221,9 +212,17 @@ def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> 
 
 def train(args: Args) -> Path:
     common.require(args.atoms > 1 and args.v_min < args.v_max, "need --atoms above 1, --v-min below --v-max")
-    run = common.Run(args, __file__, actions=["Discrete"], pixels=True)
+    run = common.Run(
+        args,
+        __file__,
+        actions=["Discrete"],
+        pixels=True,
+        masked=args.action_mask,
+        action_bins=args.action_bins,
+    )
     envs = common.Envs(run, args.num_envs, args.reward_scale, args.terminal_on_life_loss)
-    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step)
+    reward_size = common.RewardSize(args.normalize_reward, args.gamma, max(-args.v_min, args.v_max))
+    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step, reward_size)
     priorities = common.Priorities(replay, args.priority_alpha)
     q_network = QNetwork(run.spaces, args).to(run.device)
     target_network = copy.deepcopy(q_network)
@@ -237,8 +236,6 @@ def train(args: Args) -> Path:
         "target_network": target_network,
         "optimizer": optimizer,
     }
-    watching = args.distributional  # the first copy's rewards, until they leave the support
-    rewards: list[float] = []
     support = q_network.support.clone()
     run.start_from(args.init, state, policy=q_network)
     common.require(q_network.support.allclose(support), "--init needs that run's --v-min and --v-max")
@@ -250,11 +247,7 @@ def train(args: Args) -> Path:
         epsilon = float(run.step < args.learning_starts) if args.noisy else epsilon_at(progress, args)
         beta = args.priority_beta + progress * (1 - args.priority_beta)
 
-        replay.add(step := envs.step(epsilon_greedy(q_network, envs.obs, epsilon)))
-        if watching:
-            rewards.append(float(step.reward[0]))
-            if step.ended[0] or len(rewards) == common.LONGEST_EPISODE:
-                watching, rewards = fits_support(rewards, args), []
+        replay.add(envs.step(epsilon_greedy(q_network, envs.obs, epsilon)))
 
         for _ in run.due(args.train_every, after=args.learning_starts, times=args.gradient_steps):
             if args.prioritized:

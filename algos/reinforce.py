@@ -35,7 +35,7 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     total_steps: common.Size = 60_000  # environment steps, summed over all copies
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
@@ -49,7 +49,6 @@ class Args(common.RunArgs):
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 def orthogonal(inputs: int, outputs: int, gain: float) -> nn.Linear:

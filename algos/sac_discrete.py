@@ -38,10 +38,9 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     preset: Literal["atari"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 50_000  # environment steps, summed over all copies
-    eval_every: common.Count = 10_000  # steps between evaluations; 0 leaves only the final one
     num_envs: common.Size = 8  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
@@ -60,33 +59,30 @@ class Args(common.RunArgs):
     learn_alpha: bool = True  # tune it to hold the entropy at its target
     target_entropy: common.Fraction = 0.5  # as a share of a uniform policy's
     normalize_obs: bool = True  # standardise vector observations by their running moments
+    normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     terminal_on_life_loss: bool = False  # learn as if a lost life ended the episode; the game goes on
+    action_mask: bool = True  # if the environment offers a mask, take only the actions that it allows
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 Args.PRESETS = {
     "atari": {  # the paper's; CleanRL's longer runs have --target-entropy 0.89 --terminal-on-life-loss
         "total_steps": 1e5, "num_envs": 1, "learning_starts": 2e4, "train_every": 4, "batch_size": 64,
         "hidden": (512,), "lr": 3e-4, "critic_lr": 3e-4, "n_step": 1, "target_every": 8e3, "tau": 1,
-        "target_entropy": 0.98,
+        "target_entropy": 0.98, "normalize_reward": False, "eval_every": 1e4,
     },
 }  # fmt: skip
 
 
-def conv_trunk(spaces: common.Spaces) -> tuple[list[nn.Module], int]:
-    """The layers that turn an observation into a vector, and its size. A vector needs none."""
-    if not spaces.image:
-        return [], spaces.obs_size
-    # (channels, kernel, stride): Nature DQN's for large frames, MinAtar's for small grids
-    convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if spaces.large_image else [(16, 3, 1)]
-    layers: list[nn.Module] = [common.ScalePixels(spaces, channels_last=True)]  # which is quicker
-    channels, height, width = spaces.obs_shape
-    for outputs, kernel, stride in convolutions:
+def convolutions(camera: common.Camera) -> list[nn.Module]:
+    """The layers that turn an image into a vector: Nature DQN's if it is large, and else MinAtar's."""
+    layers: list[nn.Module] = [common.ScalePixels(camera)]
+    channels = camera.shape[0]
+    for outputs, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if camera.large else [(16, 3, 1)]:
         layers += [nn.Conv2d(channels, outputs, kernel, stride), nn.ReLU(inplace=True)]
-        channels, height, width = outputs, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-    return [*layers, nn.Flatten()], channels * height * width
+        channels = outputs
+    return [*layers, nn.Flatten()]
 
 
 def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
@@ -99,20 +95,24 @@ def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
 
 def network(spaces: common.Spaces, args: Args) -> nn.Sequential:
     """From an observation to one number for each action."""
-    layers, inputs = conv_trunk(spaces)
+    layers, inputs = common.trunk(spaces, convolutions)
     return nn.Sequential(*layers, *mlp(inputs, args.hidden, spaces.action_size))
+
+
+def mask_illegal(scores: Tensor, obs: Tensor, spaces: common.Spaces) -> Tensor:
+    """Logits or values, those of illegal actions too low to be chosen. Infinity would give 0 * inf = NaN."""
+    return scores.masked_fill(spaces.part(obs, "action_mask") == 0, -1e30) if spaces.masked else scores
 
 
 class Actor(nn.Module):
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs and not spaces.image)
+        self.spaces, self.normalizer = spaces, common.ObsNormalizer(spaces, args.normalize_obs)
         self.net = network(spaces, args)
 
     def forward(self, obs: Tensor) -> Tensor:
         """The log-probability of each action, [batch, actions]."""
-        logits: Tensor = self.net(self.normalizer(obs))
-        return logits.log_softmax(-1)
+        return mask_illegal(self.net(self.normalizer(obs)), obs, self.spaces).log_softmax(-1)
 
     def best_action(self, obs: Tensor) -> Tensor:
         return self.forward(obs).argmax(-1)
@@ -126,7 +126,7 @@ class Critic(nn.Module):
 
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs and not spaces.image)
+        self.normalizer = common.ObsNormalizer(spaces, args.normalize_obs)
         self.nets = nn.ModuleList(network(spaces, args) for _ in range(2))
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -157,15 +157,22 @@ def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> 
 
 
 def train(args: Args) -> Path:
-    run = common.Run(args, __file__, actions=["Discrete"], pixels=True)
+    run = common.Run(
+        args,
+        __file__,
+        actions=["Discrete"],
+        pixels=True,
+        masked=args.action_mask,
+        action_bins=args.action_bins,
+    )
     envs = common.Envs(run, args.num_envs, args.reward_scale, args.terminal_on_life_loss)
-    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step)
+    reward_size = common.RewardSize(args.normalize_reward)
+    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step, reward_size)
     actor, critic = Actor(run.spaces, args).to(run.device), Critic(run.spaces, args).to(run.device)
     target_critic = copy.deepcopy(critic)
     critic.normalizer = target_critic.normalizer = actor.normalizer
     target_weights: list[Tensor] = [*target_critic.parameters()]
     log_alpha = torch.tensor(math.log(args.alpha), device=run.device, requires_grad=True)
-    target_entropy = args.target_entropy * math.log(run.spaces.action_size)
     actor_weights = [*actor.parameters(), log_alpha] if args.learn_alpha else [*actor.parameters()]
     critic_weights: list[Tensor] = [*critic.parameters()]
     actor_optimizer = torch.optim.Adam(actor_weights, lr=args.lr, fused=True)
@@ -186,7 +193,8 @@ def train(args: Args) -> Path:
     for _ in run.iterations(state, policy=actor, stochastic=args.eval_stochastic):
         with torch.inference_mode():
             if run.step < args.learning_starts:
-                action = torch.randint(run.spaces.action_size, (args.num_envs,))
+                lottery = torch.rand(args.num_envs, run.spaces.action_size, device=run.device)
+                action = mask_illegal(lottery, envs.obs, run.spaces).argmax(-1)
             else:
                 action = actor.sample_action(envs.obs)
         replay.add(envs.step(action))
@@ -206,7 +214,8 @@ def train(args: Args) -> Path:
             log_prob = actor(batch.obs)
             actor_loss = -soft_value(log_prob, every_q, alpha).mean()
             entropy = -(log_prob.exp() * log_prob).detach().sum(-1).mean()
-            alpha_loss = log_alpha * (entropy - target_entropy)
+            choices = (log_prob > -1e29).sum(-1)  # those that are legal
+            alpha_loss = log_alpha * (entropy - args.target_entropy * choices.log().mean())
             actor_optimizer.zero_grad()
             (actor_loss + alpha_loss).backward(inputs=actor_weights)
             actor_optimizer.step()

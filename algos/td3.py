@@ -35,10 +35,9 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "Pendulum-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
     preset: Literal["mujoco"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 6_000  # environment steps, summed over all copies
-    eval_every: common.Count = 10_000  # steps between evaluations; 0 leaves only the final one
     num_envs: common.Size = 1  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
@@ -58,15 +57,15 @@ class Args(common.RunArgs):
     target_noise_std: common.NonNegative = 0.2  # of the noise on target actions
     target_noise_clip: common.NonNegative = 0.5  # its largest size
     policy_delay: common.Size = 2  # critic updates for each update of the actor and the targets
-    normalize_obs: bool = common.new_default(True, older_runs=False)  # standardise by running moments
+    normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 Args.PRESETS = {
     "mujoco": {  # the paper's section 6.1, which has --learning-starts 1e4 for HalfCheetah and Ant
         "total_steps": 1e6, "learning_starts": 1e3, "batch_size": 100, "hidden": (400, 300), "lr": 1e-3,
-        "critic_lr": 1e-3, "tau": 5e-3, "normalize_obs": False,
+        "critic_lr": 1e-3, "tau": 5e-3, "normalize_obs": False, "normalize_reward": False, "eval_every": 1e4,
     },
 }  # fmt: skip
 
@@ -131,7 +130,8 @@ def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> 
 def train(args: Args) -> Path:
     run = common.Run(args, __file__, actions=["Box"])
     envs = common.Envs(run, args.num_envs, args.reward_scale)
-    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step)
+    reward_size = common.RewardSize(args.normalize_reward)
+    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step, reward_size)
     actor, critic = Actor(run.spaces, args).to(run.device), Critic(run.spaces, args).to(run.device)
     target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
     critic.normalizer = target_actor.normalizer = target_critic.normalizer = actor.normalizer

@@ -37,10 +37,9 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "Pendulum-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
     preset: Literal["mujoco"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 4_000  # environment steps, summed over all copies
-    eval_every: common.Count = 10_000  # steps between evaluations; 0 leaves only the final one
     num_envs: common.Size = 1  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
@@ -61,15 +60,16 @@ class Args(common.RunArgs):
     learn_alpha: bool = True  # tune it to hold the entropy at its target
     target_entropy: common.Real = -1.0  # for each dimension of the action
     normalize_obs: bool = True  # standardise by running moments
+    normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 Args.PRESETS = {
     "mujoco": {  # the authors' code, which has --drop-quantiles 0 for HalfCheetah and 5 for Hopper
         "total_steps": 1e6, "learning_starts": 256, "batch_size": 256, "hidden": (256, 256), "critics": 5,
         "critic_hidden": (512, 512, 512), "lr": 3e-4, "critic_lr": 3e-4, "tau": 5e-3, "normalize_obs": False,
+        "normalize_reward": False, "eval_every": 1e4,
     },
 }  # fmt: skip
 
@@ -166,7 +166,8 @@ def train(args: Args) -> Path:
     common.require_memory(20 * pairs, "the quantile loss", "--critics, --quantiles or --batch-size")
     run = common.Run(args, __file__, actions=["Box"])
     envs = common.Envs(run, args.num_envs, args.reward_scale)
-    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step)
+    reward_size = common.RewardSize(args.normalize_reward)
+    replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step, reward_size)
     actor, critic = Actor(run.spaces, args).to(run.device), Critic(run.spaces, args).to(run.device)
     target_critic = copy.deepcopy(critic)
     critic.normalizer = target_critic.normalizer = actor.normalizer

@@ -37,7 +37,7 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     preset: Literal["mujoco"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
@@ -59,7 +59,6 @@ class Args(common.RunArgs):
     normalize_advantage: bool = True  # standardise each rollout's advantages
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 Args.PRESETS = {
@@ -195,6 +194,7 @@ def trust_region_step(
 
 def train(args: Args) -> Path:
     run = common.Run(args, __file__, actions=["Discrete", "Box", "unbounded Box"])
+    run.require_room_for(args.num_envs * args.rollout_steps)
     envs = common.Envs(run, args.num_envs, args.reward_scale)
     actor = Actor(run.spaces, args).to(run.device)
     critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)

@@ -40,10 +40,9 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: str = "Pendulum-v1"  # a Gymnasium id, or module:name
+    env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
     preset: Literal["mujoco"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 7_000  # environment steps, summed over all copies
-    eval_every: common.Count = 10_000  # steps between evaluations; 0 leaves only the final one
     num_envs: common.Size = 1  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
@@ -69,14 +68,13 @@ class Args(common.RunArgs):
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-    init: common.Location = None  # an earlier run, whose networks and normalisers this one starts from
 
 
 Args.PRESETS = {
     "mujoco": {  # the authors' code, with the discount that it gives to episodes of 1,000 steps
         "total_steps": 1e6, "learning_starts": 5e3, "gradient_steps": 2, "batch_size": 256,
         "hidden": (256, 256, 256, 256), "critic_hidden": (512, 512, 512, 512), "lr": 3e-4, "critic_lr": 3e-4,
-        "gamma": 0.995, "tau": 5e-3,
+        "gamma": 0.995, "tau": 5e-3, "eval_every": 1e4,
     },
 }  # fmt: skip
 

@@ -26,10 +26,10 @@ if not __package__:  # run as a file, so start again inside the package
     sys.exit(importlib.import_module("benchmarks.importance").main())
 
 from plainrun.arrays import Array, Env
+from plainrun.cameras import Camera, could_be_image
 from plainrun.errors import clear_errors, require
 from plainrun.files import write_atomically
 from plainrun.policies import Policy, play
-from plainrun.spaces import Spaces, describe_space
 
 from .playing.opening import PlayArgs, is_masked, open_run
 from .playing.outputs import require_extra, require_output
@@ -65,15 +65,14 @@ def features(space: Any, columns: Array, name: str = "obs") -> Iterator[Feature]
             columns = columns[flatdim(part) :]
     else:
         columns = columns.reshape(space.shape)
-        described = describe_space(space), describe_space(Discrete(1))
-        layout = Spaces(*described, action_bins=0, pixels=True, merge_frames=True)
-        if not layout.image:
+        if not could_be_image(space):
             for index in np.ndindex(space.shape):
                 yield Feature(name + str(list(index) or ""), columns[index], space)
             return
-        channels = columns.transpose(layout.axes)  # with the height and the width last
+        axes = Camera(space).axes
+        channels = columns.transpose(axes)  # with the height and the width last
         for index in np.ndindex(channels.shape[:-2]):
-            subscripts = [*index[:-1], ":", ":", index[-1]] if layout.channels_last else index
+            subscripts = [*index[:-1], ":", ":", index[-1]] if axes[-1] != len(axes) - 1 else index
             suffix = f"[{', '.join(map(str, subscripts))}]" if subscripts else ""  # none for one grey frame
             yield Feature(name + suffix, channels[index], space)
 

@@ -249,7 +249,7 @@ def tune(args: Args) -> int:
     spec = search.read(args.search, args.script)
     with naming(args.search):
         defaults = spec.plan("test-defaults", {}, spec.test_seeds, args.out)
-        scored = defaults[0].args["eval_episodes"] or spec.score == "last100"
+        scored = defaults[0].args["eval_episodes"] != 0 or spec.score == "last100"
         require(scored, 'with eval_episodes = 0 there is no evaluation: set score = "last100"')
     at_once = args.jobs or jobs.default_at_once(defaults)
     with open_study(spec, defaults[0].source_hash, args) as study:

@@ -1,16 +1,12 @@
-"""Numbers as environments and scripts give them."""
+"""Numbers as environments give them."""
 
 import math
-import reprlib
-from contextlib import suppress
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
-from torch import Tensor
 
-from plainrun.errors import BadInput, RunFailed
+from plainrun.errors import RunFailed
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Env = gym.Env[Any, Any]
@@ -18,15 +14,6 @@ Env = gym.Env[Any, Any]
 
 def as_float(reward: Any) -> float:
     return float(reward if isinstance(reward, float) else np.asarray(reward).item())  # some give an array
-
-
-def as_tensor(name: str, value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.detach()
-    with suppress(ValueError):
-        if (array := np.asarray(value)).dtype.kind in "biuf":
-            return torch.from_numpy(array.astype(np.float32))
-    raise BadInput(f"{name} must be a number, an array or a tensor, not {reprlib.repr(value)}")
 
 
 def check_finite(name: str, value: Array | float, step: int) -> None:

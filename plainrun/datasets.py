@@ -20,7 +20,8 @@ from torch import Tensor
 
 from plainrun.arrays import Array
 from plainrun.errors import BadInput, require, say
-from plainrun.spaces import Spaces, categories, is_category
+from plainrun.gym_spaces import categories, is_category
+from plainrun.spaces import Spaces
 
 
 class Dataset(dict[str, Tensor]):
@@ -177,3 +178,16 @@ def minari_arrays(dataset: Any, spaces: Spaces) -> dict[str, Array]:
             arrays[name][start : start + steps] = part
         start += steps
     return {name: array[:start] for name, array in arrays.items()}
+
+
+def split_by_episode(ended: Tensor, fraction: float) -> tuple[Tensor, Tensor]:
+    """Training and validation rows. Episodes are held out at even intervals, so one keeps its side as more
+    are added. Where no second episode is known, twenty blocks of consecutive rows stand in for them.
+    """
+    episode = ended.cumsum(0) - ended.long()  # each row's
+    if not ended[:-1].any():
+        episode = torch.arange(len(ended)) * 20 // len(ended)
+    quota = (fraction * torch.arange(int(episode[-1]) + 2).double()).ceil()  # held out among the first n
+    held_out = quota[episode + 1] > quota[episode]
+    training, validation = (~held_out).nonzero()[:, 0], held_out.nonzero()[:, 0]
+    return training if len(training) else validation, validation if len(validation) else training

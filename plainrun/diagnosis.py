@@ -1,86 +1,125 @@
-"""Checks of an environment before a run starts, and advice."""
+"""How a script will see an environment, or why it cannot."""
 
-import re
-import sys
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from plainrun.arrays import Env, as_float
-from plainrun.copies import Isolated
-from plainrun.errors import BadInput, raised_by_users_code, require, say
-from plainrun.flags import RunArgs
-from plainrun.machine import require_memory
-from plainrun.masks import ActionMask, offered_mask
-from plainrun.source import PROJECT
-from plainrun.spaces import LARGE_IMAGE, Spaces, describe_space
+from plainrun.cameras import Camera, could_be_image
+from plainrun.errors import BadInput, require, say
+from plainrun.gym_spaces import describe_space, leaves
+from plainrun.masks import with_mask_space
+from plainrun.spaces import Spaces
+
+# For advice only: the scripts that need neither goals nor a dataset, by what they take.
+ANY_ACTIONS = ["ppo", "ppo_lstm"]
+SINGLE_ACTIONS = [*ANY_ACTIONS, "a2c", "actor_critic", "reinforce", "trpo"]
+TAKERS = {
+    "Discrete": [*SINGLE_ACTIONS, "acer", "dqn", "fqi", "pqn", "rainbow", "sac_discrete"],
+    "Box": [*SINGLE_ACTIONS, "crossq", "ddpg", "droq", "sac", "td3", "tqc", "xqc"],
+    "unbounded Box": SINGLE_ACTIONS,
+    "MultiDiscrete": ANY_ACTIONS,
+    "MultiBinary": ANY_ACTIONS,
+}
+WITH_CONVOLUTIONS = ["dqn", "ppo", "pqn", "rainbow", "sac_discrete"]
 
 
-def try_env(env: Env, spaces: Spaces) -> tuple[float, bool]:
-    """Check one reset and step. Gives the largest size of a number seen, and whether a mask is on offer."""
-    interface = (
-        "Gymnasium's reset(self, *, seed=None, options=None) returns (obs, info), and its step returns "
-        "(obs, reward, terminated, truncated, info), with one number as reward and a dict as info"
-    )
-    env = Isolated(env)
-    try:
-        obs, info = env.reset(seed=0)
-        require(isinstance(info, Mapping) or info in (None, [], ()), f"reset gave no info: {interface}")
-        first, mask = spaces.encode(obs), offered_mask(env, obs, info)
-        action = np.zeros(len(spaces.choices), int) if spaces.choices else np.zeros((1, spaces.action_size))
-        if spaces.masked:
-            action = np.array([part.argmax() for part in np.split(mask, np.cumsum(spaces.choices)[:-1])])
-        obs, reward, terminated, truncated, info = env.step(spaces.split(spaces.decode(action))[0])
-        require(isinstance(info, Mapping), f"step gave {info!r} as info: {interface}")
-        as_float(reward), bool(terminated), bool(truncated)  # each raises unless it is a single number
-        return float(np.abs([first, spaces.encode(obs)], dtype=np.float32).max()), mask is not None
-    except (TypeError, ValueError) as error:
-        if raised_by_users_code(error):
-            raise
-        raise BadInput(f"the environment's first reset or step failed: {error}\n{interface}.") from error
+class Abilities(NamedTuple):
+    """What a script has told its Run."""
+
+    name: str
+    actions: Sequence[str]
+    pixels: bool
+    masked: bool
+    action_bins: int | None  # None if it has no such flag
 
 
-def require_handled(script: Path, args: "RunArgs", spaces: Spaces, actions: Sequence[str]) -> None:
-    """Refuse spaces that a script does not take, naming the scripts beside this file that take both."""
-    kind, sees = spaces.action_kind, spaces.image or not spaces.large_image
-    if kind in actions and sees:
-        return
-    others = []
-    for path in sorted(PROJECT.glob("algos/*.py")):
-        text = path.read_text(encoding="utf-8")
-        general = "common.Envs(" in text and "desired_goal" not in text  # needs neither a dataset nor goals
-        takes_actions = re.search(rf'actions ?= ?\[.*"{kind}"', text)
-        if general and takes_actions and ("pixels=True" in text or not spaces.large_image):
-            others.append(path.name)
-    fix = "add --action-bins 5, or " if sees and kind == "Box" and hasattr(args, "action_bins") else ""
-    what = f"the {kind} actions of {args.env}" if sees else "large images"
-    raise BadInput(f"{script.name} does not handle {what}: {fix}use {', '.join(others) or 'another script'}")
+def plain_spaces(observation_space: Any, action_space: Any, script: Abilities, env: str) -> Spaces:
+    """The spaces with no mask and no camera. Refuses those that the script does not take."""
+    spaces = Spaces(describe_space(observation_space), describe_space(action_space), script.action_bins or 0)
+    kind, large_image = spaces.action_kind, is_large_image(observation_space)
+    sees = script.pixels or not large_image
+    if kind in script.actions and sees:
+        return spaces
+    others = [f"{name}.py" for name in sorted(TAKERS[kind]) if name in WITH_CONVOLUTIONS or not large_image]
+    fix = "add --action-bins 5, or " if sees and kind == "Box" and script.action_bins is not None else ""
+    what = f"the {kind} actions of {env}" if sees else "large images"
+    raise BadInput(f"{script.name} does not handle {what}: {fix}use {', '.join(others)}")
 
 
-def accept_env(env: Env, script: Path, args: "RunArgs", actions: Sequence[str], pixels: bool) -> Spaces:
-    described = describe_space(env.observation_space), describe_space(env.action_space)
-    masked, merge_frames = isinstance(env, ActionMask), args.conventions > 1
-    spaces = Spaces(*described, getattr(args, "action_bins", 0), pixels, masked, merge_frames)
-    require_handled(script, args, spaces, actions)
-    steps = getattr(args, "num_envs", 1) * getattr(args, "rollout_steps", 1)
-    step_size = 4 * spaces.obs_size * spaces.obs_dtype.itemsize + 100  # two observations, listed and stacked
-    require_memory(steps * step_size, "a rollout", "--num-envs or --rollout-steps")
+def is_large_image(space: Any) -> bool:
+    return could_be_image(space) and Camera(space).large
+
+
+def with_mask(spaces: Spaces) -> Spaces:
+    masked = describe_space(with_mask_space(spaces.observation_space, spaces.action_space))
+    return spaces.but(observations=masked, masked=True)
+
+
+def fit_to_observations(spaces: Spaces, observations: Sequence[Any], pixels: bool, atari: bool) -> Spaces:
+    """Find the cameras, their brightness and any large offset, from an environment's first observations."""
+    flat = np.array([spaces.flatten(obs) for obs in observations]).reshape(len(observations), spaces.obs_size)
+    cameras = {}
+    for index, (part, columns) in enumerate(leaves(spaces.observation_space)):
+        if pixels and could_be_image(part):
+            camera = Camera(part, columns)
+            if len(flat) and not atari:  # a game may well open on a dark screen
+                camera.look_at(flat)
+            if not camera.is_table():
+                cameras[index] = camera
+    spaces = spaces.but(cameras=list(cameras), stacked=atari and bool(cameras))
+    spaces.cameras = list(cameras.values())
+    if len(flat):
+        spaces.find_offset(flat[0])
+    for obs in observations:
+        spaces.encode(obs)  # which refuses an image that its dtype cannot hold
     return spaces
 
 
-def introduce(args: "RunArgs", spaces: Spaces, mask_offered: bool) -> None:
-    """A run's first line, and what is likely to keep it from learning."""
-    sees = f"an image of shape {spaces.obs_shape}" if spaces.image else f"a vector of size {spaces.obs_size}"
+def as_before(spaces: Spaces, earlier: dict[str, Any], env: str) -> Spaces:
+    """A resumed run goes on seeing its environment as it has so far."""
+    spaces = with_mask(spaces) if earlier["masked"] else spaces
+    same = all(spaces.description[key] == earlier[key] for key in ("observations", "actions", "action_bins"))
+    require(same, f"the spaces of {env} have changed")
+    return Spaces(**earlier)
+
+
+def as_in_source(spaces: Spaces, source: dict[str, Any], pixels: bool) -> Spaces:
+    """With --init, observations must reach the networks as they did in the run that trained them."""
+    theirs = Spaces(**source)
+    ours_parts, their_parts = (
+        [part.shape for part, _ in leaves(s.observation_space)] for s in (spaces, theirs)
+    )
+    if ours_parts != their_parts or spaces.obs_size != theirs.obs_size or (theirs.cameras and not pixels):
+        return spaces  # which loading the networks will refuse
+    return spaces.but(
+        cameras=source["cameras"], offset=source["offset"], stacked=spaces.stacked and theirs.image
+    )
+
+
+def introduction(spaces: Spaces, env: str) -> str:
+    """A run's first line."""
+    sees = [f"an image of shape {camera.shape}" for camera in spaces.cameras]
+    if not spaces.cameras or spaces.is_vector.any():
+        sees.append(f"a vector of size {spaces.is_vector.sum()}")
     picks = f"picks among {' x '.join(map(str, spaces.choices))}{' masked' if spaces.masked else ''} actions"
     does = f"gives a real action of size {spaces.action_size}" if spaces.continuous else picks
-    say(f"On {args.env}, the network sees {sees} and {does}.", sys.stdout)
-    if not spaces.image and spaces.obs_size >= LARGE_IMAGE**2 and "Box" in str(spaces.observation_space):
-        say("warning: the observation is flattened, so any image in it gets no convolutions.")
-    if spaces.first_peak >= 1e6:
-        say(f"warning: observations reach {spaces.first_peak:.1g}, but float32 has 7 digits: remove offsets.")
+    return f"On {env}, the network sees {' beside '.join(sees)} and {does}."
+
+
+def advise(spaces: Spaces, script: Abilities, mask_offered: bool) -> None:
+    """Name what this script cannot make use of."""
+    if not script.pixels and any(is_large_image(part) for part, _ in leaves(spaces.observation_space)):
+        say(f"warning: {script.name} has no convolutions, so it sees the observation's image flattened.")
     if mask_offered and not spaces.masked:
-        fix = "add --action-mask" if hasattr(args, "action_mask") else "use a script that has --action-mask"
-        say(f"hint: the environment offers an action mask, which this run ignores. To obey it, {fix}.")
-    if getattr(args, "learning_starts", 0) >= args.total_steps:
-        say("warning: --learning-starts is not below --total-steps, so replay will teach nothing.")
+        say("warning: the environment offers an action mask, which this run ignores.")
+
+
+def fits(spaces: Spaces, env: Any) -> bool:
+    """Whether a policy can play this environment. A variant of its task may well have other bounds."""
+
+    def outline(space: Any) -> list[Any]:
+        return [(type(part), part.shape, columns) for part, columns in leaves(space)]
+
+    same_actions = describe_space(env.action_space) == spaces.description["actions"]
+    return same_actions and outline(env.observation_space) == outline(spaces.observation_space)

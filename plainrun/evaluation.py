@@ -1,28 +1,61 @@
 """Scoring the policy during a run, and at its end."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 
 from plainrun.arrays import Env
+from plainrun.copies import Copies
+from plainrun.environments import Blueprint
 from plainrun.errors import BadInput, RunFailed, say
 from plainrun.files import read_checkpoint, write_json
-from plainrun.flags import LIMITS
+from plainrun.isolation import episode_seed
 from plainrun.logs import Logs
+from plainrun.masks import ActionMask
+from plainrun.one_copy import build_env
 from plainrun.policies import Policy, play
-from plainrun.randomness import episode_seed, preserved_random_state
+from plainrun.randomness import preserved_random_state
+
+USUAL_EPISODES, MOST_FINAL_EPISODES = 8, 50
+POINTS, LONGEST_INTERVAL = 5, 100_000  # of an evaluation curve
+
+# Plays the run's present policy, sampled or not, through a function, and gives that function's returns.
+Player = Callable[[Callable[[Policy], list[float]], bool], list[float]]
+
+
+def far_below(returns: Sequence[float], others: Sequence[float]) -> bool:
+    """By a tenth, and by more than chance explains."""
+    if not others:
+        return False
+    gap, size = np.mean(others) - np.mean(returns), max(abs(np.mean(others)), abs(np.mean(returns)))
+    error = math.sqrt(np.var(returns) / len(returns) + np.var(others) / len(others))
+    return bool(gap > max(0.1 * size, 3 * error))
 
 
 class Evaluator:
-    """The second environment, which is built when it is first needed, and the best score so far."""
+    """The second environment, which is built when it is first needed, and the scores so far."""
 
-    def __init__(self, logs: Logs, new_env: Callable[[int], Env], training_env: Env) -> None:
-        self.logs, self.args, self.new_env, self.training_env = logs, logs.folder.args, new_env, training_env
+    def __init__(self, logs: Logs, copies: Copies, masked: bool, cleanup: ExitStack) -> None:
+        self.logs, self.args, self.copies = logs, logs.folder.args, copies
+        self.masked, self.cleanup = masked, cleanup
         self.env: Env | None = None
-        self.best_return, self.due, self.stochastic = -math.inf, False, False
+        self.best_return = self.latest_return = -math.inf
+        self.due = self.stochastic = False
+        every, episodes = self.args.eval_every, self.args.eval_episodes
+        self.every = min(-(-self.args.total_steps // POINTS), LONGEST_INTERVAL) if every is None else every
+        self.episodes = USUAL_EPISODES if episodes is None else episodes
+
+    @property
+    def reached_the_goal(self) -> bool:
+        return self.args.stop_at_return is not None and self.latest_return >= self.args.stop_at_return
+
+    def rewind(self) -> None:
+        if rows := self.logs.rows["eval"]:
+            self.latest_return = float(rows[-1]["return_mean"])
 
     def resume(self, step: int, due: bool) -> None:
         """A checkpoint is written before its step's evaluation, which may or may not have followed."""
@@ -33,44 +66,72 @@ class Evaluator:
             except BadInput:
                 say(f"warning: {best} is damaged, and the next evaluation will replace it.")
 
-    def score(self, policy: Policy, stream: str, training_over: bool) -> tuple[float, float]:
-        """The mean and spread of the policy's return. Training cannot tell that this happened."""
-        with preserved_random_state(torch.device(policy.device)):
-            env, returns = self.second_env(training_over), []
-            for number in range(self.args.eval_episodes):
-                seed = episode_seed(stream, self.args.seed, number)
-                if policy.stochastic:
-                    torch.manual_seed(seed)
-                returns.append(sum(reward for _, _, reward, *_ in play(env, policy, seed)))
-            return float(np.mean(returns)), float(np.std(returns))
-
-    def second_env(self, training_over: bool) -> Env:
-        name, fix = self.args.env, "The run is saved: resume it with --eval-episodes 0."
-        try:
-            if self.env is None:
-                self.env = self.new_env(LIMITS["num_envs"])  # an index that no training copy has
-        except Exception as error:
-            raise RunFailed(f"cannot build a second {name} to evaluate on: {error!r}\n{fix}") from error
-        if self.env.unwrapped is self.training_env.unwrapped and not training_over:
-            raise RunFailed(f"{name} gives the same object each time, which training still needs.\n{fix}")
+    def build_env(self) -> Env:
+        args = self.args
+        blueprint = Blueprint(args.env, args.env_kwargs | args.eval_env_kwargs, args.max_episode_steps)
+        env = self.cleanup.enter_context(build_env(blueprint, args.seed, len(self.copies)))
+        self.env = ActionMask(env) if self.masked else env
+        self.cleanup.callback(setattr, self, "env", None)
         return self.env
 
-    def select(self, step: int, seconds: float, evaluate: Callable[[str], Any], save: Any) -> None:
+    def second_env(self, training_over: bool) -> Env:
+        name, fix = self.args.env_name, "The run is saved: resume it with --eval-episodes 0."
+        try:
+            env = self.build_env() if self.env is None else self.env
+        except Exception as error:
+            raise RunFailed(f"cannot build a second {name} to evaluate on: {error!r}\n{fix}") from error
+        if self.copies.includes(env) and not training_over:
+            raise RunFailed(f"{name} gives the same object each time, which training still needs.\n{fix}")
+        return env
+
+    def returns(
+        self, policy: Policy, stream: str, over: bool, count: int, spare_steps: int = 0
+    ) -> list[float]:
+        """Of `count` episodes, or of as many more as fit in `spare_steps`. Training cannot tell."""
+        with preserved_random_state(torch.device(policy.device)):
+            env, steps = self.second_env(over), 0
+            returns: list[float] = []
+            while len(returns) < count:
+                seed = episode_seed(stream, self.args.seed, len(returns))
+                if policy.stochastic:
+                    torch.manual_seed(seed)
+                rewards = [reward for _, _, reward, *_ in play(env, policy, seed, first=not returns)]
+                returns.append(sum(rewards))
+                steps += len(rewards)
+                if len(returns) == count and spare_steps:  # decided once, or short episodes would be favoured
+                    count, spare_steps = min(spare_steps * count // steps, MOST_FINAL_EPISODES), 0
+            return returns
+
+    def select(self, step: int, seconds: float, over: bool, player: Player, save: Any) -> None:
         """Evaluate, and keep the best policy. Without evaluations, the latest counts as the best."""
-        mean, std = evaluate("select") if self.args.eval_episodes else (-math.inf, 0)
-        if mean >= self.best_return:
-            self.best_return = mean
-            save("best.pt", eval_return=mean)
-        if self.args.eval_episodes:
-            self.logs.add_row("eval", step, seconds, mean, std)
-            self.logs.points.append((step, {"eval/return_mean": mean, "eval/return_std": std}))
+        if self.episodes:
+            returns = player(
+                lambda policy: self.returns(policy, "select", over, self.episodes), self.stochastic
+            )
+            self.latest_return, std = float(np.mean(returns)), float(np.std(returns))
+        if (score := self.latest_return if self.episodes else -math.inf) >= self.best_return:
+            self.best_return = score
+            save("best.pt", eval_return=self.best_return)
+        if self.episodes:
+            self.logs.add_row("eval", step, seconds, self.latest_return, std)
+            self.logs.points.append((step, {"eval/return_mean": self.latest_return, "eval/return_std": std}))
             self.logs.flush()
         self.due = False
 
-    def report(self, step: int, seconds: float, evaluate: Callable[[str], Any]) -> None:
+    def report(self, step: int, seconds: float, player: Player, can_sample: bool) -> None:
+        """Score the final policy on episodes that did not pick the best, and end the run."""
         args, folder = self.args, self.logs.folder
-        mean, std = evaluate("report") if args.eval_episodes else (None, None)
-        result = {"algo": folder.script.stem, "env": args.env, "seed": args.seed, "steps": step}
-        result |= {"train_seconds": seconds, "eval_return_mean": mean, "eval_return_std": std}
+        result = {"algo": folder.script.stem, "env": args.env_name, "seed": args.seed, "steps": step}
+        result |= {"train_seconds": seconds, "eval_return_mean": None, "eval_return_std": None}
+        returns: list[float] = []
+        if self.episodes:
+            spare = step // 5 if args.eval_episodes is None else 0
+            returns = player(lambda p: self.returns(p, "report", True, self.episodes, spare), self.stochastic)
+            result |= {"eval_return_mean": float(np.mean(returns)), "eval_return_std": float(np.std(returns))}
+        if returns and can_sample and not self.stochastic and far_below(returns, self.logs.recent_returns):
+            sampled = player(lambda policy: self.returns(policy, "report", True, len(returns)), True)
+            result["sampled_return_mean"] = float(np.mean(sampled))
+            result["sampled_return_std"] = float(np.std(sampled))
+        result["eval_episodes"] = len(returns)
         write_json(folder.file("result.json"), result)
-        self.logs.conclude(step, seconds, result, args.eval_episodes)
+        self.logs.conclude(step, seconds, result)

@@ -11,34 +11,13 @@ from typing import IO, Any
 import torch
 
 from plainrun.errors import BadInput, RunFailed, require
-from plainrun.spaces import Spaces
-
-FORMAT = 2  # of checkpoints and run folders
-
-
-def plain(value: Any) -> Any:
-    """A copy made of JSON's types. A NumPy scalar would make a checkpoint unloadable."""
-    return json.loads(
-        json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "dtype") else os.fspath(v))
-    )
-
-
-def shallow(value: Any, levels: int = 50) -> bool:
-    """Whether a JSON value is nested no deeper than this."""
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return levels > 0 and all(shallow(item, levels - 1) for item in items)
-
-
-def read_json(text: str | bytes) -> Any:
-    with suppress(RecursionError):
-        if shallow(value := json.loads(text), 60):
-            return value
-    raise ValueError("it is nested too deeply")
+from plainrun.old_formats import FORMAT, upgrade
+from plainrun.stored_values import read_json
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Whatever happens, `path` holds either its old content or all of the new."""
-    partial = path.with_name(path.name + ".partial")
+    partial = path.with_name(f"{path.name}.{os.urandom(4).hex()}.partial")  # another process has its own
     try:
         with partial.open("wb") as file:
             write(file)
@@ -59,11 +38,14 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def require_format(content: Any, path: Path, keys: set[str]) -> dict[str, Any]:
     version = content.get("format") if isinstance(content, dict) else None
-    require(isinstance(version, int), f"{path} was not written by plainrl")
+    require(isinstance(version, int) and version >= 1, f"{path} was not written by plainrl")
     require(content["format"] <= FORMAT, f"{path} is in format {version}: upgrade plainrl to open it")
     intact = keys <= content.keys() and isinstance(content["args"], dict) and "env" in content["args"]
     require(intact, f"{path} is damaged, or was not written by plainrl")
-    return dict(content)
+    try:
+        return upgrade(content)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise BadInput(f"{path} is damaged, or was not written by plainrl") from error
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -74,17 +56,19 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise BadInput(f"{folder} is not a run folder: its config.json is missing or damaged") from error
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Open a .pt file, or a run folder's last.pt, on the CPU and without running any code."""
+def read_checkpoint(path: str | Path, verify: bool = True) -> dict[str, Any]:
+    """Open a .pt file, or a run folder's last.pt, on the CPU and without running any code.
+
+    Tensors are read only when they are used, but verifying reads the whole file.
+    """
     path = Path(path) / "last.pt" if Path(path).is_dir() else Path(path)
     require(path.is_file(), f"{path} does not exist: give a run folder, or a .pt file in one")
     try:
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch itself does not look at the checksums
+            if verify and archive.testzip():  # torch itself does not look at the checksums
                 raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception as error:  # damage can raise almost anything
         fix = "Evaluate another .pt file of the run, such as best.pt, or start a new run from it with --init."
         raise BadInput(f"{path} is damaged, or was not written by plainrl.\n{fix}") from error
-    saved = require_format(checkpoint, path, {"algo", "args", "step", "spaces", "policy"})
-    return saved | {"spaces": Spaces(*saved["spaces"]).description}  # format 1 listed every bound
+    return require_format(checkpoint, path, {"algo", "args", "step", "spaces", "policy"})

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 import tyro
 
-from plainrun.files import plain, read_json, shallow
+from plainrun.stored_values import plain, read_json, shallow
 
 
 class Rule(NamedTuple):
@@ -28,7 +28,11 @@ def whole(number: Any) -> int:
 
 def text_parser(name: str, parse: Callable[[str], Any]) -> Any:
     return tyro.constructors.PrimitiveConstructorSpec(
-        1, name, lambda words: parse(words[0]), lambda _: True, lambda value: [json.dumps(value)]
+        1,
+        name,
+        lambda words: parse(words[0]),
+        lambda _: True,
+        lambda value: [json.dumps(value, default=repr)],
     )
 
 
@@ -48,4 +52,7 @@ Positive = Annotated[float, Rule("a number above 0", float, lambda x: x > 0)]
 Fraction = Annotated[float, Rule("between 0 and 1", float, lambda x: 0 <= x <= 1)]
 OBJECT = Rule("a JSON object at most 50 deep", plain, lambda x: isinstance(x, dict) and shallow(x))
 Json = Annotated[dict[str, Any], JSON, OBJECT]
+ARGUMENTS = Rule("a JSON object at most 50 deep", lambda x: x, lambda x: isinstance(x, dict) and shallow(x))
+Kwargs = Annotated[dict[str, Any], JSON, ARGUMENTS]  # unlike Json, passed on as it was given
+EnvSource = Annotated[str | Callable[..., Any], text_parser("ID", str)]
 Location = Annotated[str | Path | None, tyro.conf.arg(metavar="PATH")]

@@ -7,34 +7,26 @@ import os
 import reprlib
 import shlex
 import sys
+import textwrap
 import typing
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
+import gymnasium as gym
 import tyro
 
 from plainrun.errors import BadInput, require
-from plainrun.files import (
-    plain,
-    read_config,
-)
-from plainrun.flag_types import (
-    Count,
-    Json,
-    Location,
-    Rule,
-    Size,
-)
-
-T = TypeVar("T")
+from plainrun.files import read_config
+from plainrun.flag_types import Count, EnvSource, Kwargs, Location, Real, Rule, Size
+from plainrun.stored_values import name_of, plain, store_kwargs, untag
 
 NOT_STORED = ("run_dir", "resume", "dry_run")
 # Like total_steps, these may change on resume: they have no effect on what is learned.
 RESUME_MAY_CHANGE = {
     *("device", "threads", "parallel_envs", "exact_resume", "log_every"),
-    *("eval_every", "eval_episodes", "eval_stochastic", "checkpoint_every", "keep_every"),
+    *("eval_every", "eval_episodes", "eval_stochastic", "stop_at_return", "checkpoint_every", "keep_every"),
 }
 LIMITS = {  # far above real use, so that a slip of the finger is refused before it fills the memory
     "seed": 2**32 - 1, "threads": 1024, "num_envs": 10**5, "rollout_steps": 10**7, "batch_size": 10**7,
@@ -47,22 +39,19 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def new_default(default: T, older_runs: T) -> T:
-    """The default of a flag that runs in format 1 lack, or had another default for. They keep theirs."""
-    return dataclasses.field(default=default, metadata={"older_runs": older_runs})
-
-
 @dataclasses.dataclass(kw_only=True)
 class RunArgs:
     """The flags of every script. One that is not given comes from the resumed run, or else the preset."""
 
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
 
-    env: str = "CartPole-v1"  # a Gymnasium id, or module:name
-    env_kwargs: Json = dataclasses.field(default_factory=dict)  # a JSON object for the environment
+    env: EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
+    env_kwargs: Kwargs = dataclasses.field(default_factory=dict)  # a JSON object for the environment
     max_episode_steps: Count = 0  # a time limit; 0 keeps the environment's own
     seed: Count = 1  # of the networks, the exploration and the episodes
     total_steps: Size = 100_000  # environment steps, summed over all copies
+    stop_at_return: Real | None = None  # end the run once an evaluation's mean return reaches this
+    init: Location = None  # an earlier run, whose networks and normalisers this one starts from
     device: str = "cpu"  # cpu, cuda or mps
     threads: Size = 1  # torch's CPU threads; more help only large networks
     parallel_envs: bool = False  # step each copy in a process of its own, which helps a slow environment
@@ -70,12 +59,12 @@ class RunArgs:
     resume: Location = None  # a run folder to continue with its saved flags
     dry_run: bool = False  # only check the flags, the environment and the data; write nothing
     exact_resume: bool = True  # rebuild unfinished episodes on resume by repeating their actions
-    eval_every: Count = 100_000  # steps between evaluations; 0 leaves only the final one
-    eval_episodes: Count = 8  # episodes in an evaluation; 0 for none at all
+    eval_every: Count | None = None  # steps between evaluations; None is a fifth of the run, 0 only its end
+    eval_episodes: Count | None = None  # episodes in an evaluation; None is 8, and up to 50 in the final one
+    eval_env_kwargs: Kwargs = dataclasses.field(default_factory=dict)  # override --env-kwargs in evaluations
     checkpoint_every: Count = 10_000  # steps between writes of last.pt; by default, fewer if they are slow
     keep_every: Count = 0  # steps between kept snapshots of the policy, step-N.pt; 0 for none
     log_every: Size = 1_000  # steps between points on the loss curves
-    conventions: Size = new_default(2, older_runs=1)  # 1 treats Atari and colour frames as format 1 did
 
     def __new__(cls, **given: Any) -> Self:
         self = super().__new__(cls)
@@ -86,13 +75,12 @@ class RunArgs:
         given = vars(self).pop("_given")
         defaults = dict(self.PRESETS.get(str(getattr(self, "preset", None)), {}))
         if self.resume is not None:
-            defaults = complete_flags(type(self), read_config(Path(self.resume))["args"])
+            defaults = untag(complete_flags(type(self), read_config(Path(self.resume))["args"]))
             require_typed_env(defaults["env"], self.env if "env" in given else None)
         elif self.run_dir is not None and os.path.isfile(Path(self.run_dir, "config.json")):
-            saved = complete_flags(type(self), read_config(Path(self.run_dir))["args"])
-            for field in dataclasses.fields(self):  # the command that began an older run still continues it
-                if saved["conventions"] == 1 and "older_runs" in field.metadata:
-                    defaults[field.name] = saved[field.name]
+            config = read_config(Path(self.run_dir))
+            if "first_format" in config:  # defaults have changed since, but its command must continue it
+                defaults = {name: value for name, value in untag(config["args"]).items() if name != "env"}
         for name in (defaults.keys() & vars(self).keys()) - given:
             setattr(self, name, defaults[name])
         self.validate()
@@ -114,37 +102,62 @@ class RunArgs:
                 if name in LIMITS:
                     require(converted <= LIMITS[name], f"{flag(name)} must be at most {LIMITS[name]:,}")
                 setattr(self, name, converted)
-        require(isinstance(self.env, str), f"--env must be an id or module:name, not {self.env!r}")
         self.device = str(self.device)
+        if isinstance(self.env, gym.Env):
+            fix = f"env=lambda: {type(self.env.unwrapped).__name__}(...)"
+            raise BadInput(f"a run builds several copies, so env must be a way to build one: {fix}")
+        usable = isinstance(self.env, str) or callable(self.env)
+        require(usable, f"--env must be an id, module:name, a class or a function, not {self.env!r}")
+        watched = self.stop_at_return is None or (self.eval_every != 0 and self.eval_episodes != 0)
+        require(watched, "--stop-at-return needs evaluations: --eval-every and --eval-episodes must not be 0")
+
+    @property
+    def env_name(self) -> str:
+        return name_of(self.env)
 
 
-ArgsT = TypeVar("ArgsT", bound="RunArgs")
+ArgsT = TypeVar("ArgsT", bound=RunArgs)
+
+
+def stored_flags(args: RunArgs) -> dict[str, Any]:
+    """The flags as a config and a checkpoint hold them."""
+    flags = {field.name: getattr(args, field.name) for field in dataclasses.fields(args)}
+    flags |= {name: store_kwargs(flags[name]) for name in ("env_kwargs", "eval_env_kwargs")}
+    flags["env"] = args.env_name
+    return dict(plain({name: value for name, value in flags.items() if name not in NOT_STORED}))
 
 
 def complete_flags(args_type: type[RunArgs], saved: dict[str, Any]) -> dict[str, Any]:
-    """A stored run's flags, and each one added since at the value that keeps the run's behaviour."""
+    """A stored run's flags, and the default of each one that has been added since."""
     added = {}
     for field in dataclasses.fields(args_type):
         default = field.default_factory() if callable(field.default_factory) else field.default
-        if field.name not in NOT_STORED and default is not dataclasses.MISSING:
-            added[field.name] = field.metadata.get("older_runs", default)
+        if field.name not in {*NOT_STORED, *saved} and default is not dataclasses.MISSING:
+            added[field.name] = default
     return dict(plain(added) | saved)
 
 
 def stored_args(args_type: type[ArgsT], saved: dict[str, Any]) -> ArgsT:
-    return args_type(**complete_flags(args_type, saved))
+    return args_type(**untag(complete_flags(args_type, saved)))
 
 
 def differences(old: dict[str, Any], args: RunArgs, ignored: set[str]) -> str:
     """Those of a stored run's flags that `args` has other values for."""
-    new = plain(dataclasses.asdict(args))
+    new = stored_flags(args)
     changed = [name for name, value in old.items() if name not in ignored and new.get(name, value) != value]
-    return ", ".join(f"{flag(name)} {old[name]}" for name in sorted(changed))
+    return ", ".join(f"{flag(name)} {textwrap.shorten(str(old[name]), 200)}" for name in sorted(changed))
 
 
-def require_typed_env(saved: str, typed: str | None) -> None:
+def is_importable(env: str) -> bool:
+    """Whether --env can name it. It cannot name a lambda, a partial, or what a notebook has defined."""
+    return not (env.startswith("__main__:") or "<" in env or "(" in env)
+
+
+def require_typed_env(saved: str, typed: object) -> None:
     """A stored file must not choose code to run, and `module:name` would import a module."""
     message = f"this run's environment imports a module; if you trust it, add --env {shlex.quote(saved)}"
+    if not is_importable(saved):
+        message = f"this run's environment was {saved}, which only Python can give: pass it as env again"
     require(":" not in saved or typed is not None, message)
 
 

@@ -1,7 +1,6 @@
 """The run folder."""
 
 import csv
-import dataclasses
 import importlib
 import importlib.metadata
 import importlib.util
@@ -19,17 +18,11 @@ import filelock
 import torch
 
 from plainrun.errors import BadInput, RunFailed, require, say
-from plainrun.files import (
-    FORMAT,
-    plain,
-    read_checkpoint,
-    read_config,
-    read_json,
-    write_atomically,
-    write_json,
-)
-from plainrun.flags import NOT_STORED, RESUME_MAY_CHANGE, RunArgs, complete_flags, differences
-from plainrun.source import source_files, source_hash
+from plainrun.files import read_checkpoint, read_config, write_atomically, write_json
+from plainrun.flags import RESUME_MAY_CHANGE, RunArgs, complete_flags, differences, stored_flags
+from plainrun.old_formats import FORMAT, upgrade_result
+from plainrun.source import environment_files, source_files, source_hash
+from plainrun.stored_values import read_json
 
 if sys.platform != "win32":
     import fcntl
@@ -46,7 +39,7 @@ class RunFolder:
     def __init__(self, args: RunArgs, script: Path) -> None:
         chosen = {Path(folder).resolve() for folder in (args.resume, args.run_dir) if folder is not None}
         require(len(chosen) < 2, "--resume continues a run in its own folder: leave out --run-dir")
-        env, when = re.sub(r"\W|_", "-", args.env), time.strftime("%Y%m%d-%H%M%S")
+        env, when = re.sub(r"\W|_", "-", args.env_name), time.strftime("%Y%m%d-%H%M%S")
         new = f"runs/{script.stem}_{env}_seed{args.seed}_{when}_{os.urandom(2).hex()}"
         self.args, self.script, self.path = args, script, Path(args.resume or args.run_dir or new)
         self.absolute = self.path.absolute()  # an environment may change the working directory
@@ -60,7 +53,10 @@ class RunFolder:
         path = self.path
         try:
             path.mkdir(parents=True, exist_ok=True)
-            names = set(os.listdir(path)) - {".lock", "config.json.partial"}
+            names = set(os.listdir(path)) - {
+                ".lock",
+                *(file.name for file in path.glob("config.json*.partial")),
+            }
             require(not names or "config.json" in names, f"{path} holds other files: use a new --run-dir")
             if names:
                 read_config(path)
@@ -87,31 +83,43 @@ class RunFolder:
 
     def load(self, has_dataset: bool) -> dict[str, Any] | None:
         """Settle the config. If the folder holds this run already, give its last.pt."""
-        flags = {k: v for k, v in dataclasses.asdict(self.args).items() if k not in NOT_STORED}
+        flags = stored_flags(self.args)
         packages = ("torch", "numpy", "gymnasium", "tyro", "tensorboard")
         versions = {"python": sys.version.split()[0]} | {p: importlib.metadata.version(p) for p in packages}
-        self.config = new = {"format": FORMAT, "algo": self.script.stem, "args": plain(flags)}
+        self.config = new = {"format": FORMAT, "algo": self.script.stem, "args": flags}
         new |= {"versions": versions, "source_hash": source_hash(self.script)}
         if not self.file("config.json").exists():
             return None
         old = read_config(self.path)
-        require(old["algo"] == new["algo"], f"{self.path} is a run of {old['algo']}.py, not of this script")
-        self.require_same_flags(complete_flags(type(self.args), old["args"]), has_dataset)
+        self.require_same_run(old, has_dataset)
         if not (self.file("last.pt").exists() or self.file("best.pt").exists() or self.read_rows("episodes")):
             return None  # killed before its first save
 
-        saved = read_checkpoint(self.path)
-        same_run = all(saved["args"].get(key) == flags[key] for key in ("env", "seed"))
-        require("state" in saved and same_run, f"{self.path}/last.pt is not this run's training state")
+        saved = self.read_last()
         lowest = min(saved["step"], old["args"]["total_steps"])
         require(self.args.total_steps >= lowest, f"--total-steps must be at least {lowest}, where the run is")
-        self.config, self.old_args = old | {"format": FORMAT, "args": new["args"]}, old["args"]
+        self.config, self.old_args = old | {"args": flags}, old["args"]
         if new["source_hash"] != old["source_hash"]:
             say(f"The code has changed since this run began; the original is in {self.path}/source.")
             self.config["resumed_source_hash"] = new["source_hash"]
         return saved
 
-    def require_same_flags(self, old: dict[str, Any], has_dataset: bool) -> None:
+    def earlier_spaces(self) -> dict[str, Any] | None:
+        """The description of the spaces that this run has trained on, if it is resuming."""
+        if not (self.resuming and (self.path / "config.json").exists()):
+            return None
+        self.require_same_run(read_config(self.path), has_dataset=True)
+        return dict(self.read_last(verify=False)["spaces"])
+
+    def read_last(self, verify: bool = True) -> dict[str, Any]:
+        saved, args = read_checkpoint(self.path, verify), self.args
+        same_run = (saved["args"]["env"], saved["args"].get("seed")) == (args.env_name, args.seed)
+        require("state" in saved and same_run, f"{self.path}/last.pt is not this run's training state")
+        return saved
+
+    def require_same_run(self, config: dict[str, Any], has_dataset: bool) -> None:
+        algo, old = config["algo"], complete_flags(type(self.args), config["args"])
+        require(algo == self.script.stem, f"{self.path} is a run of {algo}.py, not of this script")
         free = {"data"} if has_dataset else set()  # its checksum tells whether it is the same
         fix = "repeat its command, extend it with --resume, or use a new --run-dir"
         if self.args.resume is not None:
@@ -142,13 +150,16 @@ class RunFolder:
             result: dict[str, Any] = read_json(self.file("result.json").read_bytes())
             kinds = {type(result["eval_return_mean"]), type(result["eval_return_std"])}
             if kinds <= {int, float} or kinds == {type(None)}:
-                return result
+                return upgrade_result(result, self.old_args)
         return None
 
     def begin(self, fresh: bool) -> None:
         write_json(self.file("config.json"), self.config)
         self.file("result.json").unlink(missing_ok=True)
-        for name, path in source_files(self.script).items() if fresh else ():
+        for half_written in self.absolute.glob("*.partial"):  # by a run that was killed
+            half_written.unlink()
+        sources = environment_files(self.args.env_name) | source_files(self.script) if fresh else {}
+        for name, path in sources.items():
             target = self.file("source") / name
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(path.read_bytes())

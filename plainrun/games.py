@@ -8,9 +8,13 @@ import gymnasium as gym
 from plainrun.arrays import Env
 from plainrun.errors import require
 
+HALF_AN_HOUR = 27_000  # steps, the customary time limit
 
-def is_atari_id(env: str) -> bool:
+
+def is_atari_id(env: object) -> bool:
     """Whether this is an id that ale_py has registered, with or without its version."""
+    if not isinstance(env, str):
+        return False
     module, _, name = env.rpartition(":")
     if callable(getattr(sys.modules.get(module), name, None)):
         return False
@@ -18,21 +22,19 @@ def is_atari_id(env: str) -> bool:
     return any("ale_py" in str(spec.entry_point) for spec in specs)
 
 
-def is_atari(env: Env) -> bool:
-    """How runs with --conventions 1 recognise a game. Newer ones go by its id."""
-    inner = env.env if isinstance(env, gym.wrappers.TimeLimit) else None
-    return isinstance(inner, gym.wrappers.FrameStackObservation) and hasattr(env.unwrapped, "ale")
-
-
-def make_atari(name: str, kwargs: dict[str, Any], press_fire: bool) -> Env:
+def make_atari(name: str, kwargs: dict[str, Any], limit: int | None) -> Env:
     require(not kwargs.get("continuous"), 'Atari takes its discrete actions here: drop "continuous"')
     screen = kwargs.get("obs_type") != "ram"  # whose preprocessing skips the frames itself
-    env: Any = gym.make(name, **{"frameskip": 1 if screen else 4} | kwargs, disable_env_checker=True)
-    env = gym.wrappers.AtariPreprocessing(env) if screen else env
-    if press_fire and env.unwrapped.get_action_meanings()[1] == "FIRE":
+    defaults = {"frameskip": 1 if screen else 4, "max_num_frames_per_episode": None}  # the limit is ours
+    env: Any = gym.make(name, **defaults | kwargs, disable_env_checker=True)
+    first_action, second_action, *_ = env.unwrapped.get_action_meanings()
+    if screen:
+        env = gym.wrappers.AtariPreprocessing(env, noop_max=30 if first_action == "NOOP" else 0)
+    if second_action == "FIRE":
         env = PressFire(env)
-    game: Env = gym.wrappers.FrameStackObservation(env, 4) if screen else env
-    return game
+    if screen:
+        env = gym.wrappers.FrameStackObservation(env, 4)
+    return gym.wrappers.TimeLimit(env, limit or HALF_AN_HOUR)
 
 
 class PressFire(gym.Wrapper[Any, Any, Any, Any]):

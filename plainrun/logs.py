@@ -19,12 +19,14 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from tqdm import tqdm
 
-from plainrun.arrays import as_tensor, check_finite
-from plainrun.copies import Episode
+from plainrun.arrays import check_finite
+from plainrun.copies import Finished
 from plainrun.errors import say
 from plainrun.files import write_atomically
+from plainrun.flags import is_importable
 from plainrun.folder import COLUMNS, RunFolder
 from plainrun.source import PROJECT
+from plainrun.state import as_tensor
 
 
 class Curves:
@@ -70,11 +72,14 @@ class Logs:
         for table in COLUMNS:
             content = self.take_rows(table, with_header=True)
             write_atomically(self.folder.file(f"{table}.csv"), operator.methodcaller("write", content))
+        self.open_curves(step + 1, cleanup)
+        hidden = not (sys.stderr and (sys.stderr.isatty() or "ipykernel" in sys.modules))
+        self.bar = tqdm(total=self.total_steps, initial=step, unit="step", unit_scale=True, disable=hidden)
+
+    def open_curves(self, first_step: int, cleanup: ExitStack) -> None:
         starts = len([*self.folder.absolute.glob("events.out.tfevents.*")])  # read in order of name
         file = self.folder.file(f"events.out.tfevents.{starts:06}").open("ab")
-        self.curves = Curves(file, step + 1)
-        hidden = not (sys.stderr and sys.stderr.isatty())
-        self.bar = tqdm(total=self.total_steps, initial=step, unit="step", unit_scale=True, disable=hidden)
+        self.curves = Curves(file, first_step)
 
         @cleanup.callback
         def close() -> None:
@@ -103,7 +108,7 @@ class Logs:
         row = step, *values, f"{seconds:.3f}"
         self.rows[table].append(dict(zip(COLUMNS[table], row, strict=True)))
 
-    def add_episodes(self, step: int, seconds: float, episodes: list[Episode]) -> None:
+    def add_episodes(self, step: int, seconds: float, episodes: list[Finished]) -> None:
         points: dict[str, list[float]] = {}
         for episode in episodes:
             self.add_row("episodes", step, seconds, episode.total, episode.length)
@@ -146,17 +151,22 @@ class Logs:
         installed = PROJECT in script.parents and not (PROJECT / "plainrun").is_dir()
         path = script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script
         program = ["plainrl-" + script.stem.replace("_", "-")] if installed else ["python", str(path)]
-        env = ["--env", self.folder.args.env] if ":" in self.folder.args.env else []
+        name = self.folder.args.env_name
+        env = ["--env", name if is_importable(name) else "MODULE:NAME"] if ":" in name else []
         return shlex.join([*program, *flags, str(self.folder.path), *env])
 
-    def conclude(self, step: int, seconds: float, result: dict[str, Any], episodes: int) -> None:
+    def conclude(self, step: int, seconds: float, result: dict[str, Any]) -> None:
         self.bar.close()
         folder, script, home = self.folder.path, self.folder.script, PROJECT
-        mean, std = result["eval_return_mean"], result["eval_return_std"]
-        scores = [] if mean is None else [f"Final return {estimate(mean, std, episodes)}"]
+        scores = []
+        for kind, label in ("eval", "Final return"), ("sampled", "With sampled actions"):
+            if (mean := result.get(f"{kind}_return_mean")) is not None:
+                scores.append(
+                    f"{label} {estimate(mean, result[f'{kind}_return_std'], result['eval_episodes'])}"
+                )
         if returns := self.recent_returns:
             scores.append(f"Training return {estimate(np.mean(returns), np.std(returns), len(returns))}")
-        lines = [f"Trained for {step:,} steps in {seconds:.1f} s. Saved in {folder}", ". ".join(scores)]
+        lines = [f"Trained for {step:,} steps in {seconds:.1f} s. Saved in {folder}", *scores]
         lines.append(f"Curves:   {shlex.join(['tensorboard', '--logdir', str(folder)])}")
         if (evaluate := home / "benchmarks" / "evaluate.py").exists():
             copied = [] if script.parent == home / "algos" else ["--script", str(script)]

@@ -1,8 +1,8 @@
-"""Trained policies: loading them, playing them, and starting from them."""
+"""Trained policies: loading them, and playing them."""
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from plainrun.arrays import Env, as_float
-from plainrun.copies import Isolated
 from plainrun.errors import BadInput, require, say
 from plainrun.files import read_checkpoint
-from plainrun.flags import ArgsT, RunArgs, complete_flags, differences, stored_args
+from plainrun.flags import ArgsT, stored_args
+from plainrun.isolation import Isolated
+from plainrun.snapshots import layers
 from plainrun.spaces import Spaces
 
 LONGEST_EPISODE = 10_000  # where an episode is cut off if its environment has no time limit
@@ -39,6 +40,10 @@ class Policy:
         return self.act(self.network.sample_action, obs)
 
     def act(self, choose: Callable[[Tensor], Tensor], obs: Any) -> Any:
+        if self.spaces.masked and not (isinstance(obs, Mapping) and "action_mask" in obs):
+            fix = "wrap the environment as common.ActionMask(env)"
+            parts = ", ".join(map(repr, self.spaces.columns))
+            raise BadInput(f"this policy obeys an action mask: {fix}, or give it a dict of {parts}")
         with torch.inference_mode():
             action = choose(torch.from_numpy(self.spaces.encode(obs)[None]).to(self.device))
         return self.spaces.split(self.spaces.decode(action.numpy(force=True)))[0]
@@ -53,7 +58,7 @@ def load_policy(
     path: str | Path, args_type: type[ArgsT], build: Callable[[Spaces, ArgsT], nn.Module]
 ) -> Policy:
     saved = read_checkpoint(path)
-    spaces = Spaces(*saved["spaces"])
+    spaces = Spaces(**saved["spaces"])
     try:
         with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's random numbers
             network = build(spaces, stored_args(args_type, saved["args"]))
@@ -63,47 +68,26 @@ def load_policy(
     return Policy(network, spaces)
 
 
-def load_networks(source: Any, args: RunArgs, spaces: Spaces, state: dict[str, Any], policy: Any) -> None:
-    """Give the networks and normalisers in `state` the weights that they have in another run."""
-    saved = read_checkpoint(source)
-    theirs = Spaces(*saved["spaces"])
-    for aspect in ("obs_shape", "columns", "action_size", "choices"):
-        old, new = getattr(theirs, aspect), getattr(spaces, aspect)
-        require(old == new, f"--init {source} has other spaces than {args.env}: {aspect} {old}, not {new}")
-    networks = {name: item for name, item in state.items() if isinstance(item, nn.Module)}
-    if "state" not in saved:  # a policy alone, which is also its target network's start
-        networks = {name: item for name, item in networks.items() if type(item) is type(policy)}
-        saved["state"] = dict.fromkeys(networks, saved["policy"])
-    for name, network in list(networks.items()):
-        try:
-            weights = saved["state"][name]
-            if hasattr(network, "discounted_sum"):  # the sums belong to the other run's episodes
-                weights = weights | {"discounted_sum": network.discounted_sum}
-            network.load_state_dict(weights)
-        except (KeyError, RuntimeError) as error:
-            if hasattr(network, "discounted_sum"):  # only one of the runs uses it
-                del networks[name]
-                continue
-            old = complete_flags(type(args), saved["args"])
-            flags = differences(old, args, ignored={"init", *vars(RunArgs())})
-            had = f"That run of {saved['algo']}.py had {flags or 'the same flags'}."
-            raise BadInput(f"--init {source} has no {name!r} that fits this run's.\n{had}") from error
-    say(f"Loaded {', '.join(networks)} from {source}, at its step {saved['step']:,}.")
+def play(
+    env: Env, policy: Any, seed: int, first: bool = True
+) -> Iterator[tuple[Any, Any, float, Any, bool, bool]]:
+    """One episode as raw (obs, action, reward, next_obs, terminated, truncated), cut off if it never ends.
 
-
-def play(env: Env, policy: Any, seed: int) -> Iterator[tuple[Any, Any, float, Any, bool, bool]]:
-    """One episode as raw (obs, action, reward, next_obs, terminated, truncated), cut off if it never ends."""
-    env = Isolated(env)
-    layer: Env = env
-    while isinstance(layer, gym.Wrapper) and not isinstance(layer, gym.wrappers.TimeLimit):
-        layer = layer.env
-    obs, _ = env.reset(seed=seed)
+    Only the `first` of a series is reset with its seed, since a seed rewinds an environment that walks
+    through data. The others get theirs through `np_random`, so that none depends on those before it.
+    """
+    limited = any(isinstance(layer, gym.wrappers.TimeLimit) for layer in layers(env))
+    generator = None if first else getattr(env.unwrapped.np_random, "bit_generator", None)
+    if isinstance(generator, np.random.PCG64):
+        generator.state = np.random.PCG64(seed).state
+    isolated = Isolated(env)
+    obs, _ = isolated.reset(seed, first)
     policy.reset()
     for length in itertools.count(1):
         action = policy(obs)
         obs = obs.copy() if isinstance(obs, np.ndarray) else copy.deepcopy(obs)  # step may overwrite it
-        next_obs, reward, terminated, truncated, _ = env.step(action)
-        if length == LONGEST_EPISODE and not (terminated or isinstance(layer, gym.wrappers.TimeLimit)):
+        next_obs, reward, terminated, truncated, _ = isolated.step(action)
+        if length == LONGEST_EPISODE and not (terminated or limited):
             say(f"An episode was cut off after {length:,} steps; --max-episode-steps sets another limit.")
             truncated = True
         yield obs, action, as_float(reward), next_obs, bool(terminated), bool(truncated)

@@ -1,4 +1,4 @@
-"""Seeds, and the global random generators."""
+"""The global random generators, which training draws from."""
 
 import random
 from collections.abc import Iterator
@@ -7,12 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-
-SEED_STREAMS = ("train", "select", "report", "evaluate")  # each purpose has its own episodes
-
-
-def episode_seed(stream: str, *key: int) -> int:
-    return int(np.random.SeedSequence([SEED_STREAMS.index(stream), *key]).generate_state(1)[0]) // 2
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 import ast
 import hashlib
+import sys
+import sysconfig
 from pathlib import Path
 
 PLAINRUN = Path(__file__).resolve().parent
@@ -9,8 +11,8 @@ PLAINRUN = Path(__file__).resolve().parent
 PROJECT = PLAINRUN.parent if (PLAINRUN.parent / "algos").is_dir() else PLAINRUN.with_name("plainrl")
 
 
-def own_modules(script: Path) -> list[Path]:
-    """The files beside a script, or in folders beside it, that it imports, directly or through each other."""
+def own_modules(script: Path, root: Path) -> list[Path]:
+    """The files under `root` that a script imports, directly or through each other."""
     found = [script]
     for file in found:
         for node in ast.walk(ast.parse(file.read_bytes())):
@@ -18,11 +20,11 @@ def own_modules(script: Path) -> list[Path]:
                 continue
             level, package = (node.level, node.module or "") if isinstance(node, ast.ImportFrom) else (0, "")
             for alias in node.names:
-                path = file.parents[level - 1] if level else script.parent
+                path = file.parents[level - 1] if level else root
                 for part in f"{package}.{alias.name}".lstrip(".").split("."):
                     path = path / part
                     for module in (Path(f"{path}.py"), path / "__init__.py"):
-                        ours = module.is_relative_to(script.parent) and module.name != "common.py"
+                        ours = module.is_relative_to(root) and module.name != "common.py"
                         if ours and module.is_file() and module not in found:
                             found.append(module)
     return found[1:]
@@ -34,11 +36,25 @@ def source_files(script: Path) -> dict[str, Path]:
     places = script.parent, script.parent.parent, PROJECT  # where a script's `import common` looks
     common = next(place / "common.py" for place in places if (place / "common.py").is_file())
     files = {script.name: script, "common.py": common}
-    files |= {path.relative_to(script.parent).as_posix(): path for path in own_modules(script)}
+    files |= {path.relative_to(script.parent).as_posix(): path for path in own_modules(script, script.parent)}
     if b"plainrun" in common.read_bytes():  # a user's common.py may hold the whole run itself
         package = common.with_name("plainrun") if common.with_name("plainrun").is_dir() else PLAINRUN
         files |= {f"plainrun/{path.name}": path for path in sorted(package.glob("*.py"))}
     return files
+
+
+def environment_files(env: str) -> dict[str, Path]:
+    """The user's own module that `module:name` names, and those that it imports from beside it."""
+    name = env.rpartition(":")[0]
+    path = Path(getattr(sys.modules.get(name), "__file__", None) or "").resolve()
+    installed = any(
+        path.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib")
+    )
+    if installed or path.suffix != ".py" or not path.is_file():
+        return {}
+    root = path.parents[name.count(".") + (path.name == "__init__.py")]
+    files = [path, *own_modules(path, root)]
+    return {file.relative_to(root).as_posix(): file for file in files}
 
 
 def source_hash(script: Path) -> str:

@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import reprlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,16 @@ from torch import Tensor, nn
 
 from plainrun.arrays import check_finite
 from plainrun.errors import BadInput, require
+from plainrun.snapshots import SCALARS
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    with suppress(ValueError):
+        if (array := np.asarray(value)).dtype.kind in "biuf":
+            return torch.from_numpy(array.astype(np.float32))
+    raise BadInput(f"{name} must be a number, an array or a tensor, not {reprlib.repr(value)}")
 
 
 def pack(value: Any) -> Any:
@@ -25,7 +37,7 @@ def pack(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.detach().clone()  # a slice would bring its whole storage
     value = value.item() if isinstance(value, np.generic) else value
-    require(type(value) in (int, float, bool, str, type(None)), f"cannot checkpoint a {type(value).__name__}")
+    require(type(value) in SCALARS, f"cannot checkpoint a {type(value).__name__}")
     return value
 
 
@@ -65,7 +77,7 @@ def restore_state(state: dict[str, Any], saved: dict[str, Any], folder: Path) ->
             if restore(item, saved[name]) is not item:
                 raise ValueError("its shape has changed")
         except (KeyError, ValueError, RuntimeError) as error:
-            if name == "envs":  # the environment's own exception
+            if getattr(item, "runs_users_code", False):  # so the exception is the environment's own
                 raise
             raise BadInput(f"{name!r} does not fit: use the script in {folder}/source") from error
 

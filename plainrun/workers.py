@@ -1,86 +1,149 @@
-"""Copies in processes of their own."""
+"""Copies in processes of their own.
 
-import functools
-import multiprocessing
+A worker is a new interpreter, so it inherits no thread or connection, and starts alike on every system.
+Unlike one of multiprocessing's, it runs none of the user's main program and imports no torch.
+"""
+
 import os
+import pickle
+import random
 import signal
+import subprocess
+import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 
-from plainrun.arrays import Env
-from plainrun.copies import Isolated
+from plainrun.environments import Blueprint, Wanted, find_env
 from plainrun.errors import BadInput, RunFailed, require
-from plainrun.randomness import seed_globally
+from plainrun.one_copy import Copy
 from plainrun.signals import STOP_SIGNALS
 
+if sys.platform != "win32":
+    import resource
 
-class Worker(Isolated):
-    """A copy in a process of its own. Its results go back as they are, unbatched and uncast."""
+MOST_WORKERS = 512
+PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from plainrun.workers import serve; serve()"
 
-    def __init__(self, build: Callable[[int], Env], index: int, parent: int) -> None:
-        if os.getpid() != parent:  # the parent builds one too, for its spaces
-            for number in STOP_SIGNALS:  # the parent needs us until it has saved
-                signal.signal(number, signal.SIG_IGN)
-            threading.Thread(target=self.follow_parent, daemon=True).start()
-        super().__init__(build(index))
-        self.index = index
 
-    def follow_parent(self) -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+def require_room_for(count: int) -> None:
+    require(
+        count <= MOST_WORKERS, f"--parallel-envs starts at most {MOST_WORKERS} processes: lower --num-envs"
+    )
+    if sys.platform != "win32":
+        needed, (limit, _) = 2 * count + 64, resource.getrlimit(resource.RLIMIT_NOFILE)
+        fix = f"lower --num-envs, or raise the limit with ulimit -n {needed}"
+        enough = limit == resource.RLIM_INFINITY or needed <= limit
+        require(
+            enough, f"--parallel-envs needs {needed} open files, and this process may have {limit}: {fix}"
+        )
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        seed_globally(seed)  # or every worker would draw the same numbers from torch
-        return super().reset(seed=seed)
 
-    def serve(self, method: str, requests: dict[int, dict[str, Any]]) -> Any:
-        """Every worker gets every request, and answers the one with its own index."""
+class Worker:
+    """Stands in for a Copy that lives in another process. `wait` until it is built."""
+
+    def __init__(self, wanted: Wanted, seed: int, index: int) -> None:
+        source = find_env(wanted.env)
+        spec = gym.registry.get(source) if isinstance(source, str) else None  # which we may have registered
+        named = isinstance(wanted.env, str) and not wanted.env.startswith("__main__:")
+        blueprint = Blueprint(wanted.env if named else source, wanted.env_kwargs, wanted.max_episode_steps)
         try:
-            return getattr(self, method)(**requests[self.index]) if self.index in requests else None
-        except BadInput:
-            raise
-        except Exception:  # as text, since not every exception can be rebuilt in the parent
-            raise RuntimeError(f"copy {self.index} failed:\n{traceback.format_exc()}") from None
+            order = cloudpickle.dumps((blueprint, spec, seed, index))
+        except (pickle.PicklingError, TypeError) as error:
+            raise BadInput(f"--parallel-envs cannot send env and env_kwargs to a process: {error}") from error
+        places = [str(Path(__file__).resolve().parents[1]), *map(os.path.abspath, sys.path)]
+        self.process: Any = subprocess.Popen(
+            [sys.executable, "-c", PROGRAM, *places],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # out of a terminal's reach, even before it can ignore Ctrl-C
+        )
+        self.busy = False
+        self.send("build", order)
+
+    def send(self, method: str, *args: Any) -> None:
+        if self.busy:
+            raise RunFailed("an environment's process was interrupted")
+        message, self.busy = cloudpickle.dumps((method, args)), True
+        with suppress(OSError):  # `wait` tells of a dead process
+            self.process.stdin.write(message)
+            self.process.stdin.flush()
+
+    def wait(self) -> Any:
+        try:
+            error, result = pickle.load(self.process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            raise RunFailed(
+                "an environment's process died; any last.pt is the last good checkpoint"
+            ) from None
+        self.busy = False
+        if error:
+            raise error
+        return result
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def ask(*args: Any) -> Any:
+            self.send(method, *args)
+            return self.wait()
+
+        return ask
+
+    def close(self) -> None:
+        """The end of its input tells a worker to close its environment, which may take it a few seconds."""
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self.process.stdin.close()
+            self.process.wait(timeout=0.1 if self.busy else 5)
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
 
 
-def ask_workers(workers: Any, method: str, requests: dict[int, dict[str, Any]]) -> Any:
-    try:
-        return workers.call("serve", method, requests)
-    except (EOFError, ConnectionError) as error:
-        raise RunFailed("an environment's process died; any last.pt is the last good checkpoint") from error
+def follow_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
 
 
-class Remote(NamedTuple):
-    """One Worker, as its Episode sees it."""
-
-    workers: gym.vector.AsyncVectorEnv
-    number: int
-
-    def reset(self, seed: int) -> Any:
-        return ask_workers(self.workers, "reset", {self.number: {"seed": seed}})[self.number]
-
-    def step(self, action: Any) -> Any:
-        return ask_workers(self.workers, "step", {self.number: {"action": action}})[self.number]
+def build(order: bytes) -> Copy:
+    blueprint, spec, seed, index = pickle.loads(order)
+    find_env(blueprint.env)
+    if spec:
+        gym.registry.setdefault(spec.id, spec)
+    return Copy(blueprint, seed, index)
 
 
-def start_workers(run: Any, count: int) -> Any:
-    require(count <= 512, "--parallel-envs starts at most 512 processes: lower --num-envs")
-    builders = [functools.partial(Worker, run.build_env, index, os.getpid()) for index in range(count)]
-    workers: Any = gym.vector.AsyncVectorEnv(builders, shared_memory=False)
-    for process in workers.processes:
-        process.terminate = process.kill  # as they ignore SIGTERM
-        run.cleanup.callback(process.kill)
-
-    @run.cleanup.callback
-    def close() -> None:
-        with suppress(OSError, EOFError):  # from a worker that has died
-            workers.close(timeout=1)
-        workers.closed = True
-
-    return workers
+def serve() -> None:
+    """A worker's whole life: answer the parent's calls until it hangs up."""
+    for number in STOP_SIGNALS:  # the parent needs us until it has saved
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=follow_parent, args=[os.getppid()], daemon=True).start()
+    calls, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # whatever the environment prints must not mix with the answers
+    copy: Any = None
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            method, args = pickle.load(calls)
+            try:
+                if method == "build":
+                    copy, result = build(*args), None
+                else:
+                    if method == "reset":
+                        random.seed(args[0])  # here it is this copy's alone
+                    result = getattr(copy, method)(*args)
+                answer = cloudpickle.dumps((None, result))
+            except BadInput as error:
+                answer = pickle.dumps((error, None))
+            except Exception:  # as text, since not every exception can be rebuilt in the parent
+                answer = pickle.dumps((RuntimeError(f"a copy failed:\n{traceback.format_exc()}"), None))
+            answers.write(answer)
+            answers.flush()
+    if copy:
+        copy.close()

@@ -17,8 +17,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import common
-from plainrun.files import plain
 from plainrun.flags import flag
+from plainrun.stored_values import plain
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
@@ -82,12 +82,7 @@ def switches(name):
     others = {"num_envs": 3, "n_step": 3, "noise": "ou", "tau": 0.5, "target_every": 7, "renorm_after": 3}
     others |= {"gradient_steps": 2, "entropy_coef": 0.01, "value_clip": 0.1, "buffer_size": 40}
     others |= {"dropout": 0.5}
-    for key in (
-        "lr_find",
-        "freeze_trunk",
-        "balance",
-        "action_mask",
-    ):  # these need other flags or environments
+    for key in ("lr_find", "freeze_trunk", "balance"):  # these need other flags or environments
         flags.pop(key, None)
     return flags | {key: value for key, value in others.items() if key in own}
 
@@ -172,11 +167,10 @@ def at_step(step, action):
 def new_run(env, action_bins=0, **env_kwargs):
     """A Run with no folder, for the parts of common.py that need one."""
     args = common.RunArgs(env=env, env_kwargs=env_kwargs)
-    args.action_bins = action_bins
-    if env == "tiny_envs:stacked_frames":  # which only the older conventions take for an Atari game
-        args.conventions = 1
     kinds = ["Discrete", "MultiDiscrete", "MultiBinary", "Box", "unbounded Box"]
-    return common.Run(args, __file__, kinds, pixels=True)
+    run = common.Run(args, __file__, kinds, pixels=True, action_bins=action_bins)
+    run.spaces.stacked = env == "tiny_envs:stacked_frames"  # which stands in for an Atari game
+    return run
 
 
 def checkpoint(folder, name="last.pt"):

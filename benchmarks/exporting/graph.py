@@ -66,8 +66,7 @@ def encode(spaces: Spaces, arrays: list[Tensor]) -> Tensor:
         pairs = zip(parts(spaces.observation_space), arrays, strict=True)
         return torch.cat([flatten(part.space, array) for part, array in pairs], 1)
     [image] = arrays
-    older_axes = (2, 0, 1) if spaces.channels_last else range(image.ndim - 1)
-    axes = getattr(spaces, "axes", older_axes)  # a user's older copy of common.py does not name them
+    axes = spaces.cameras[0].axes
     return image.float().permute(0, *(axis + 1 for axis in axes)).reshape(-1, *spaces.obs_shape)
 
 

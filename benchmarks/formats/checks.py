@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from plainrun.errors import BadInput, require
-from plainrun.files import shallow
+from plainrun.stored_values import shallow
 
 LARGEST_FILE = 1_000_000  # bytes
 DEEPEST = 32  # levels of tables and lists

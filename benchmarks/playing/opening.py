@@ -16,10 +16,11 @@ from plainrun.errors import BadInput, require, say
 from plainrun.files import read_checkpoint
 from plainrun.flag_types import Count, Json, Size
 from plainrun.flags import RunArgs, require_typed_env, stored_args
+from plainrun.gym_spaces import describe_space, rebuild_space
+from plainrun.isolation import episode_seed
 from plainrun.policies import Policy
-from plainrun.randomness import episode_seed
 from plainrun.source import source_hash
-from plainrun.spaces import Spaces, describe_space, rebuild_space
+from plainrun.spaces import Spaces
 
 from . import scripts
 

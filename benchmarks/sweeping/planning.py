@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from plainrun.errors import BadInput, require, say
-from plainrun.files import plain
 from plainrun.flags import NOT_STORED
 from plainrun.source import source_hash
+from plainrun.stored_values import plain
 
 from ..formats import suite, words
 from ..formats.checks import naming, require_known

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from plainrun.randomness import episode_seed
+from plainrun.isolation import episode_seed
 from plainrun.source import source_hash
 
 from ..formats import markdown, words

@@ -6,8 +6,10 @@ A process imports only what its library would, since start-up time and memory ar
 import functools
 import importlib
 import json
+import pkgutil
 import re
 import runpy
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -16,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 HOME = Path(__file__).resolve().parents[2]
-CHORES = {  # the methods of common.Run that do each
-    "logging": ("log", "log_episodes", "write_metrics"),
-    "evaluation": ("evaluate",),
-    "checkpoints": ("save", "save_last"),
+CHORES = {  # the methods of plainrun's classes that do each
+    "logging": ("logs:Logs.add_metrics", "logs:Logs.add_episodes", "logs:Logs.write_metrics"),
+    "evaluation": ("run:Run.play",),
+    "checkpoints": ("run:Run.save", "run:Run.save_last"),
 }
 
 
@@ -91,13 +93,15 @@ class Meter:
             raise Finished
 
     def judge_ours(self, run_type: type) -> None:
-        def judged(evaluate: Callable[..., Any], run: Any, stream: str) -> tuple[float, float]:
-            if stream != "select":  # the closing report, which would be a second try on other episodes
-                raise Finished
-            self.judge(run.step, lambda: evaluate(run, stream)[0])
-            return self.result["evaluations"][-1]["mean"], 0.0
+        def judged(play: Callable[..., Any], run: Any, *args: Any) -> list[float]:
+            self.judge(run.step, lambda: statistics.fmean(play(run, *args)))
+            return [self.result["evaluations"][-1]["mean"]]
 
-        self.wrap(run_type, "evaluate", judged)
+        def finish(*_: Any) -> None:
+            raise Finished
+
+        self.wrap(run_type, "play", judged)
+        self.wrap(run_type, "report", finish)  # which would be a second try, on other episodes
 
     def judge_peer(self, model: Any) -> None:
         """Evaluate as our scripts do: straight after an update, and on the same episodes."""
@@ -120,7 +124,7 @@ class Meter:
 
         self.wrap(model, "train", judged)
 
-    def time_chores(self, run_type: type) -> None:
+    def time_chores(self) -> None:
         """Their seconds, and those of the run from its first checkpoint, which leaves start-up out."""
         seconds, busy, opened = dict.fromkeys(CHORES, 0.0), False, 0.0
 
@@ -143,7 +147,8 @@ class Meter:
         self.patches.callback(close)
         for chore, names in CHORES.items():
             for name in names:
-                self.wrap(run_type, name, timer(chore))
+                owner, method = name.split(".")
+                self.wrap(pkgutil.resolve_name(f"plainrun.{owner}"), method, timer(chore))
 
 
 def train_ours(job: dict[str, Any], meter: Meter) -> None:
@@ -157,7 +162,7 @@ def train_ours(job: dict[str, Any], meter: Meter) -> None:
     if job["part"] == "solve":
         meter.judge_ours(common.Run)
     if job["part"] == "overhead":
-        meter.time_chores(common.Run)
+        meter.time_chores()
     sys.argv = [str(HOME / "algos" / f"{job['script']}.py"), *job["flags"]]
     runpy.run_path(sys.argv[0], run_name="__main__")
 

@@ -48,8 +48,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import common
 from plainrun.flags import flag
+from plainrun.isolation import episode_seed
 from plainrun.policies import play
-from plainrun.randomness import episode_seed, random_state
+from plainrun.randomness import random_state
 from plainrun.state import pack
 
 every_script = pytest.mark.parametrize("name", SCRIPTS)

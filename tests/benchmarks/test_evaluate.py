@@ -20,9 +20,9 @@ import common
 from benchmarks import evaluate
 from benchmarks.playing import filming
 from benchmarks.playing.recording import EpsilonGreedy
+from plainrun.gym_spaces import describe_space
+from plainrun.isolation import episode_seed
 from plainrun.policies import play
-from plainrun.randomness import episode_seed
-from plainrun.spaces import describe_space
 
 COUNTER = ["--env", "tiny_envs:Counter"]
 

@@ -12,8 +12,8 @@ from support import contents, crash_at, curves, read_json, resume, walk
 from tiny_envs import Walk
 
 from benchmarks import track
+from plainrun.isolation import episode_seed
 from plainrun.logs import Curves
-from plainrun.randomness import episode_seed
 
 FLAGS = {"log_every": 16, "eval_episodes": 1, "eval_every": 32, "checkpoint_every": 48}
 

@@ -14,8 +14,8 @@ from support import new_run
 from tiny_envs import SPACES, Counter, Spaced
 
 import common
-from plainrun.randomness import SEED_STREAMS, episode_seed
-from plainrun.spaces import describe_space, rebuild_space
+from plainrun.gym_spaces import describe_space, rebuild_space
+from plainrun.isolation import SEED_STREAMS, episode_seed
 from plainrun.state import pack, restore
 
 OBSERVATIONS = sorted(SPACES.keys() - {"text", "sequence"})

@@ -1,162 +1,202 @@
-"""The two promises: released programs keep working, and what a release stored still opens."""
+"""What a release stored still opens: each format's frozen runs load, resume and start new ones."""
 
-import importlib
-import inspect
+import functools
 import json
+import os
 import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import freeze
 import numpy as np
 import pytest
 import support
 import torch
-from support import checkpoint, resume, script, untimed_rows
+from support import checkpoint, comparable, read_json, resume, script, untimed_rows
 
 import common
+from plainrun.files import read_checkpoint, read_config
+from plainrun.old_formats import FORMAT, Change
+from plainrun.state import pack
 
-FROZEN = Path(__file__).parent / "format-1"
-RUNS = json.loads((FROZEN / "actions.json").read_text())
-INTERFACE = json.loads((FROZEN / "interface.json").read_text())
-SCRIPTS = sorted({run["script"] for run in RUNS.values()})
+HERE = Path(__file__).parent
+RUNS = {
+    f"{folder.name}/{key}": run
+    for folder in sorted(HERE.glob("format-*"))
+    for key, run in read_json(folder / "actions.json").items()
+}
+every_run = pytest.mark.parametrize("key", RUNS)
 
-
-def unpack(name, folder):
-    with tarfile.open(FROZEN / name) as tar:
-        tar.extractall(folder, filter="data")
-    return folder
+# Prints the defaults of the scripts whose files are given, each beside its release's own common.py.
+DEFAULTS = """import json, runpy, sys, pathlib
+sys.path.insert(0, str(pathlib.Path(sys.argv[1]).parent))
+scripts = {path: runpy.run_path(path, run_name="__main_copy__") for path in sys.argv[1:]}
+print(json.dumps({path: vars(script["Args"]()) for path, script in scripts.items()}))
+"""
 
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    return unpack("runs.tar.xz", tmp_path_factory.mktemp("runs"))
+    base = tmp_path_factory.mktemp("runs")
+    for archive in HERE.glob("format-*/runs.tar.xz"):
+        with tarfile.open(archive) as tar:
+            tar.extractall(base / archive.parent.name, filter="data")
+    return base
 
 
 @pytest.fixture
 def stored(originals, tmp_path, monkeypatch):
     """Gives a copy of a stored run, in a working directory that has its dataset."""
     monkeypatch.chdir(tmp_path)
-    shutil.copy(originals / "data.npz", tmp_path)
-    return lambda key: shutil.copytree(originals / key, tmp_path / key)
+
+    def copy(key):
+        if data := read_json(originals / key / "config.json")["args"].get("data"):
+            shutil.copy((originals / key).with_name(data), tmp_path)
+        return shutil.copytree(originals / key, tmp_path / "stored")
+
+    return copy
 
 
-@pytest.fixture(scope="module")
-def released_scripts(tmp_path_factory):
-    """A folder with the released scripts and today's common.py."""
-    folder = unpack("scripts.tar.xz", tmp_path_factory.mktemp("scripts"))
-    shutil.copy(common.__file__, folder)
-    return folder
+def assert_acts_as_it_did(key, path, originals):
+    policy = script(RUNS[key]["script"]).load_policy(path)
+    actions = freeze.actions(policy, np.load(originals / f"{key}.npy"))
+    np.testing.assert_allclose(actions, RUNS[key]["actions"], atol=1e-5)
 
 
-@pytest.mark.parametrize("key", RUNS)
+def assert_holds(new, old):
+    """Every value of `old` is in `new`, which may have more keys."""
+    if isinstance(old, dict):
+        for key, item in old.items():
+            assert_holds(new[key], item)
+    elif isinstance(old, list):
+        for pair in zip(new, old, strict=True):
+            assert_holds(*pair)
+    elif isinstance(old, torch.Tensor):
+        assert new.flatten().tolist() == old.flatten().tolist()
+    else:
+        assert comparable(new) == comparable(old)
+
+
+def state_as_the_loop_starts(name, folder):
+    iterations, found = common.Run.iterations, []
+
+    def first_only(run, state, **kwargs):
+        for _ in iterations(run, state, **kwargs):
+            found.append(pack(state))
+            raise support.Crash
+
+    with mock.patch.object(common.Run, "iterations", first_only), pytest.raises(support.Crash):
+        resume(name, folder)
+    return found[0]
+
+
+@every_run
 def test_a_stored_policy_gives_the_actions_that_it_gave(key, originals):
-    observations = np.load(originals / f"{key}.npy")
     for path in (originals / key, originals / key / "best.pt"):
-        policy = script(RUNS[key]["script"]).load_policy(path)
-        np.testing.assert_allclose(freeze.actions(policy, observations), RUNS[key]["actions"], atol=1e-5)
+        assert_acts_as_it_did(key, path, originals)
 
 
-@pytest.mark.parametrize("key", RUNS)
-def test_a_stored_run_resumes_as_the_release_would_have(key, stored, originals, capsys):
-    folder = stored(key)
-    episodes, evaluations = untimed_rows(folder / "episodes.csv"), untimed_rows(folder / "eval.csv")
-    step = checkpoint(folder)["step"]
-    resume(RUNS[key]["script"], folder)
+@every_run
+def test_a_stored_run_resumes_with_all_of_its_state_and_goes_on(key, stored, capsys):
+    name, folder = RUNS[key]["script"], stored(key)
+    before, flags = (
+        read_checkpoint(shutil.copy(folder / "last.pt", "before.pt")),
+        read_json(folder / "config.json")["args"],
+    )
+    tables = {table: untimed_rows(folder / table) for table in ("episodes.csv", "eval.csv")}
 
-    ours, expected = checkpoint(folder), checkpoint(originals, f"{key}-at-the-end.pt")
-    assert ours["step"] == expected["step"] > step and "new episode" not in capsys.readouterr().err
-    weights = {name: ours["policy"][name] for name in expected["policy"]}
-    # Another processor rounds differently, and Adam magnifies that where a gradient is all but 0.
-    errors = torch.cat([(weights[name] - old).flatten().abs() for name, old in expected["policy"].items()])
-    assert errors.quantile(0.75) < 1e-4
-    for name, before in (("episodes.csv", episodes), ("eval.csv", evaluations)):
-        kept = [row for row in before if int(row["step"]) <= step]
-        assert untimed_rows(folder / name)[: len(kept)] == kept
-    assert script(RUNS[key]["script"]).load_policy(folder)(np.load(originals / f"{key}.npy")[0]) is not None
+    restored = state_as_the_loop_starts(name, folder)
+    for episode in before["state"].get("envs", []):
+        del episode["start"]
+    assert_holds(restored, before["state"])
+    assert "new episode" not in capsys.readouterr().err
+
+    assert checkpoint(resume(name, folder))["step"] >= 96 and checkpoint(folder)["format"] == FORMAT
+    assert_holds(
+        read_json(folder / "config.json")["args"],
+        {k: v for k, v in flags.items() if k in support.fields(name)},
+    )
+    for table, rows in tables.items():
+        kept = [row for row in rows if int(row["step"]) <= before["step"]]
+        assert untimed_rows(folder / table)[: len(kept)] == kept
 
 
 @pytest.mark.parametrize(
-    ("name", "typed"),
+    ("key", "kept"),
     [
-        ("sac", "--normalize-obs"),
-        ("pqn", "--normalize-obs"),
-        ("dqn", "--reward-scale 0.5"),
-        ("dqn", "--conventions 2"),
-        ("ppo", "--shared-trunk"),
-        ("ppo", "--preset mujoco"),
+        ("format-1/sac", {"normalize_obs": False, "normalize_reward": False}),
+        ("format-1/crossq", {"lr": 2e-3, "critic_lr": 4e-3}),
+        ("format-2/dqn", {"normalize_reward": False, "action_mask": False}),
+        ("format-2/rainbow-mask-ignored", {"normalize_reward": False, "action_mask": False}),
+        ("format-2/ppo-masked", {"action_mask": True}),
     ],
 )
-def test_a_flag_that_a_stored_run_lacks_cannot_change_on_resume(name, typed, stored, capsys):
-    folder, words = stored(name), typed.split()
+def test_a_stored_run_keeps_its_behaviour_where_a_default_has_changed(key, kept, stored):
+    folder = resume(RUNS[key]["script"], stored(key))
+    assert kept.items() <= read_json(folder / "config.json")["args"].items()
+
+
+@pytest.mark.parametrize(
+    ("key", "typed"),
+    [
+        ("format-1/sac", "--normalize-obs"),
+        ("format-1/dqn", "--reward-scale 0.5"),
+        ("format-1/ppo", "--preset mujoco"),
+        ("format-2/dqn", "--normalize-reward"),
+        ("format-2/rainbow", "--action-mask"),
+    ],
+)
+def test_a_flag_that_a_stored_run_lacks_cannot_change_on_resume(key, typed, stored, capsys):
+    folder, words = stored(key), typed.split()
     before = support.contents(folder)
-    assert words[0][2:].replace("-", "_") not in support.read_json(folder / "config.json")["args"]
-    assert words[0] in support.refusal(capsys, name, "--resume", folder, *words)
+    assert words[0][2:].replace("-", "_") not in read_json(folder / "config.json")["args"]
+    assert words[0] in support.refusal(capsys, RUNS[key]["script"], "--resume", folder, *words)
     assert support.contents(folder) == before
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_the_command_that_began_a_stored_run_continues_it_twice_over(
-    name, released_scripts, stored, monkeypatch, capsys
-):
-    monkeypatch.syspath_prepend(released_scripts)
-    folder, defaults = stored(name), common.plain(vars(importlib.import_module(name).Args()))
-    flags = support.read_json(folder / "config.json")["args"]
-    typed = {key: tuple(v) if isinstance(v, list) else v for key, v in flags.items() if v != defaults[key]}
+@functools.cache
+def released_defaults(release):
+    """By script, from the copies that the stored runs keep."""
+    paths = {path.stem: str(path) for path in release.glob("*/source/*.py") if path.stem != "common"}
+    output = subprocess.check_output([sys.executable, "-c", DEFAULTS, *paths.values()], cwd=os.sep)
+    return {name: json.loads(output)[path] for name, path in paths.items()}
+
+
+@pytest.mark.parametrize("key", [key for key, run in RUNS.items() if key.endswith("/" + run["script"])])
+def test_the_command_that_began_a_stored_run_continues_it_twice_over(key, stored, originals, capsys):
+    name, folder = RUNS[key]["script"], stored(key)
+    defaults, flags = (
+        released_defaults((originals / key).parent)[name],
+        read_json(folder / "config.json")["args"],
+    )
+    typed = {flag: tuple(v) if isinstance(v, list) else v for flag, v in flags.items() if v != defaults[flag]}
     words = support.words(typed | {"run_dir": folder})
     expected = resume(name, shutil.copytree(folder, folder.with_name("resumed")))
 
     with support.at_step(0, support.crash), pytest.raises(support.Crash):
         support.command(name, *words)
-    assert support.read_json(folder / "config.json")["format"] == common.FORMAT
     assert support.command(name, *words) == 0
     assert support.outcome(folder) == support.outcome(expected)
     assert support.command(name, *words) == 0 and "nothing was trained" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_a_default_that_has_changed_is_kept_for_older_runs(name, released_scripts, monkeypatch):
-    monkeypatch.syspath_prepend(released_scripts)
-    released = common.plain(vars(importlib.import_module(name).Args()))
-    kept = common.complete_flags(script(name).Args, {"run_dir": None, "resume": None})
-    assert {key: kept[key] for key in released if key != "conventions"} | {"conventions": 2} == released
-
-
-@pytest.mark.parametrize("key", [key for key in RUNS if key != "bc"])
+@pytest.mark.parametrize("key", [key for key, run in RUNS.items() if run["script"] != "bc"])
 def test_a_stored_run_starts_a_new_one_that_acts_as_it_did(key, stored, originals):
     name, folder = RUNS[key]["script"], stored(key)
-    flags = common.complete_flags(script(name).Args, support.read_json(folder / "config.json")["args"])
     for new, init in (("from the folder", folder), ("from the best", folder / "best.pt")):
-        support.crash_at(0, name, Path(new), **flags | {"init": init, "seed": 2})
-        actions = freeze.actions(script(name).load_policy(new), np.load(originals / f"{key}.npy"))
-        np.testing.assert_allclose(actions, RUNS[key]["actions"], atol=1e-5)
+        support.crash_at(0, name, Path(new), **read_config(folder)["args"] | {"init": init, "seed": 2})
+        assert_acts_as_it_did(key, new, originals)
 
 
-@pytest.mark.parametrize("module_name", INTERFACE)
-def test_no_name_parameter_or_flag_is_lost(module_name):
-    module = importlib.import_module(module_name)
-    for name, released in INTERFACE[module_name]["names"].items():
-        value = getattr(module, name)
-        if released is not None:
-            parameters = list(inspect.signature(value).parameters.values())
-            assert [parameter.name for parameter in parameters[: len(released)]] == released, name
-            assert all(added.default is not added.empty for added in parameters[len(released) :]), name
-    for name, released in INTERFACE[module_name]["flags"].items():
-        assert set(released) <= set(freeze.flags(module)[name])
-
-
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_a_released_script_trains_and_resumes_beside_todays_common(
-    name, released_scripts, stored, originals, monkeypatch
-):
-    monkeypatch.syspath_prepend(released_scripts)
-    module, folder = importlib.import_module(name), stored(name)
-    assert Path(module.__file__).parent == released_scripts
-    flags = support.read_json(folder / "config.json")["args"]
-
-    new = module.train(module.Args(**flags, run_dir="new"))
-    module.train(module.Args(resume=folder))
-    observations = np.load(originals / f"{name}.npy")
-    from_the_start, resumed = (freeze.actions(module.load_policy(run), observations) for run in (new, folder))
-    assert checkpoint(new)["step"] == checkpoint(folder)["step"] >= 96
-    np.testing.assert_allclose(from_the_start, resumed, atol=0.02)
+def test_a_change_adds_renames_and_drops_only_in_the_scripts_that_it_names():
+    change = Change("state/net", ["ppo"], add={"new": 0, "kept": 0}, rename={"old": "renamed"}, drop=["gone"])
+    ours, other = (
+        {"algo": algo, "state": {"net": {"kept": 1, "old": 2, "gone": 3}}} for algo in ("ppo", "dqn")
+    )
+    for stored in ours, other, {"algo": "ppo"}:
+        change.apply(stored)
+    assert ours["state"]["net"] == {"kept": 1, "renamed": 2, "new": 0}
+    assert other["state"]["net"] == {"kept": 1, "old": 2, "gone": 3}

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from mathematics import close
 
 import common
-from plainrun.spaces import describe_space
+from plainrun.gym_spaces import describe_space
 
 ALL = ["observations", "actions", "rewards", "next_observations", "terminals"]
 VECTOR, CHOICE = Box(-99, 99, (2,)), Discrete(3)

@@ -1,0 +1,103 @@
+"""Flags as JSON. From Python, `env` and `env_kwargs` may hold more than JSON has types for."""
+
+import functools
+import json
+import os
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+LARGEST_STORED = 10_000  # items in one of an environment's arguments
+
+
+class Unstored(str):
+    """Stands for an argument that a config only describes."""
+
+
+def plain(value: Any) -> Any:
+    """A copy made of JSON's types. A NumPy scalar would make a checkpoint unloadable."""
+    return json.loads(
+        json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "dtype") else os.fspath(v))
+    )
+
+
+def shallow(value: Any, levels: int = 50) -> bool:
+    """Whether a JSON value is nested no deeper than this."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return levels > 0 and all(shallow(item, levels - 1) for item in items)
+
+
+def read_json(text: str | bytes) -> Any:
+    with suppress(RecursionError):
+        if shallow(value := json.loads(text), 60):
+            return value
+    raise ValueError("it is nested too deeply")
+
+
+def name_of(env: Any) -> str:
+    """An id as it is, and a class or function as module:name."""
+    if isinstance(env, functools.partial):
+        return f"{name_of(env.func)}(...)"
+    if isinstance(env, str):
+        return env
+    named = env if hasattr(env, "__qualname__") else type(env)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def tag(value: Any) -> Any:
+    """JSON from which `untag` makes an equal value of the same types. Raises TypeError if there is none."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) in (int, float, bool, str, type(None)):
+        return value
+    if type(value) is list:
+        return [tag(item) for item in value]
+    if type(value) is tuple:
+        return {"$tuple": [tag(item) for item in value]}
+    if type(value) is dict:
+        if all(type(key) is str and not key.startswith("$") for key in value):
+            return {key: tag(item) for key, item in value.items()}
+        return {"$dict": [[tag(key), tag(item)] for key, item in value.items()]}
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.size <= LARGEST_STORED:
+        return {"$array": value.tolist(), "dtype": value.dtype.name}
+    if isinstance(value, Path):
+        return {"$path": str(value)}
+    raise TypeError
+
+
+def untag(value: Any) -> Any:
+    match value:
+        case {"$tuple": list(items)}:
+            return tuple(map(untag, items))
+        case {"$dict": list(items)}:
+            return {untag(key): untag(item) for key, item in items}
+        case {"$array": items, "dtype": str(dtype)}:
+            return np.array(items, dtype)
+        case {"$path": str(path)}:
+            return Path(path)
+        case {"$not stored": str(description)}:
+            return Unstored(description)
+        case dict():
+            return {key: untag(item) for key, item in value.items()}
+        case list():
+            return [untag(item) for item in value]
+    return value
+
+
+def store_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
+    stored = {}
+    for key, value in kwargs.items():
+        try:
+            stored[key] = tag(value)
+        except TypeError:
+            stored[key] = {"$not stored": describe(value)}
+    return stored
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:  # so that other data are noticed
+        return f"{value.dtype} array of shape {value.shape} and checksum {zlib.crc32(value.tobytes())}"
+    return str(name_of(value))

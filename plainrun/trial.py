@@ -1,0 +1,97 @@
+"""One reset and one step before a run starts, to name the faults that would spoil it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box
+from gymnasium.utils.env_checker import data_equivalence
+
+from plainrun.arrays import Env, as_float
+from plainrun.errors import BadInput, raised_by_users_code, require
+from plainrun.isolation import Isolated
+from plainrun.masks import ActionMask, offers_mask
+from plainrun.snapshots import AT_EACH_SAVE, changes, layers, restore_snapshot, take_snapshot
+
+INTERFACE = (
+    "Gymnasium's reset(self, *, seed=None, options=None) returns (obs, info), and its step returns "
+    "(obs, reward, terminated, truncated, info), with one number as reward and a dict as info"
+)
+
+
+class Trial(NamedTuple):
+    observations: list[Any]  # before and after the step; with their masks, if those are to be obeyed
+    mask_offered: bool
+
+
+def try_env(env: Env, obey_mask: bool) -> Trial:
+    isolated = Isolated(env)
+    try:
+        obs, info = isolated.reset(seed=0)
+        require(isinstance(info, Mapping) or info in (None, [], ()), f"reset gave no info: {INTERFACE}")
+        offered, action = offers_mask(env, obs, info), plain_action(env.action_space)
+        if offered and obey_mask:
+            isolated.env = masked = ActionMask(env)
+            obs, _ = masked.with_mask(obs, info, ended=False)
+            action = masked.first_legal_action(obs["action_mask"])
+        first = copy.deepcopy(obs)
+        obs, reward, terminated, truncated, info = isolated.step(action)
+        require(isinstance(info, Mapping), f"step gave {info!r} as info: {INTERFACE}")
+        as_float(reward), bool(terminated), bool(truncated)  # each raises unless it is a single number
+    except (TypeError, ValueError) as error:
+        if raised_by_users_code(error):
+            raise
+        raise BadInput(f"the environment's first reset or step failed: {error}\n{INTERFACE}.") from error
+    return Trial([first, copy.deepcopy(obs)], offered)
+
+
+def plain_action(space: Any) -> Any:
+    """The middle of a Box, or else the first choice."""
+    if isinstance(space, Box):
+        low, high = space.low.astype(float), space.high.astype(float)
+        bounded = np.maximum(-low, high) < 1e30
+        middle = (np.where(bounded, low, 0) + np.where(bounded, high, 0)) / 2
+        return np.asarray(middle.clip(low, high), space.dtype)
+    action = np.full(space.shape, getattr(space, "start", 0), space.dtype)
+    return action if action.ndim else action.item()
+
+
+def require_no_learning_wrapper(env: Env) -> None:
+    """What such a wrapper learns in training would reach neither evaluation nor the saved policy."""
+    for layer in layers(env):
+        if isinstance(layer, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
+            learns = layer.update_running_mean
+        else:
+            own = not type(layer).__module__.startswith("gymnasium.")
+            learns = own and isinstance(layer, gym.ObservationWrapper) and learns_from_observations(layer)
+        fault = f"{type(layer).__name__} learns as it runs, so a saved policy would be scored without that"
+        require(not learns, f"{fault}:\nremove the wrapper, as the scripts normalise by themselves.")
+
+
+def learns_from_observations(wrapper: Any) -> bool:
+    """Whether an episode starts differently once the wrapper has seen more, chance aside."""
+    before = take_snapshot(wrapper, AT_EACH_SAVE)
+
+    def first_observation(env: Env) -> Any:
+        learned = changes(take_snapshot(wrapper, AT_EACH_SAVE), before)
+        kept = {path: change for path, change in learned.items() if not is_generator(change[1])}
+        restore_snapshot(wrapper, kept, before)
+        return copy.deepcopy(Isolated(env).reset(seed=0)[0])
+
+    space = copy.deepcopy(wrapper.env.observation_space)
+    if not isinstance(space, Box):
+        return False
+    space.seed(0)
+    inner, outer = first_observation(wrapper.env), first_observation(wrapper)
+    wrapper.observation(space.sample())
+    inner_later, outer_later = first_observation(wrapper.env), first_observation(wrapper)
+    restore_snapshot(wrapper, {}, before)
+    repeatable = data_equivalence(inner, inner_later) and data_equivalence(first_observation(wrapper), outer)
+    restore_snapshot(wrapper, {}, before)
+    return repeatable and not data_equivalence(outer, outer_later)
+
+
+def is_generator(frozen: Any) -> bool:
+    return isinstance(frozen, tuple) and frozen[0] == "generator"
