@@ -46,6 +46,7 @@ class Args(common.RunArgs):
     gamma: common.Fraction = 0.99  # discount
     discount_gradient: bool = False  # weight step t by gamma^t, as the exact gradient does
     normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
 
@@ -122,7 +123,14 @@ def train(args: Args) -> Path:
     critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)
     groups = [{"params": actor.parameters()}, {"params": critic.parameters()}]
     optimizer = torch.optim.Adam(groups, fused=True)
-    state = {"envs": envs, "actor": actor, "critic": critic, "optimizer": optimizer}
+    reward_size = common.RewardSize(args.normalize_reward)
+    state = {
+        "envs": envs,
+        "actor": actor,
+        "critic": critic,
+        "optimizer": optimizer,
+        "reward_size": reward_size,
+    }
     run.start_from(args.init, state, policy=actor)
 
     # Resumes `state` if the folder has a checkpoint; then logs, saves and evaluates between iterations.
@@ -132,6 +140,8 @@ def train(args: Args) -> Path:
 
         output = actor(envs.obs)
         step = common.stack([envs.step(actor.sample(output))], run.device)  # [1, num_envs, ...]
+        reward_size.update(step.reward.numpy(force=True))
+        step = step._replace(reward=step.reward / reward_size.unit)
 
         delta = td_error(step, critic, args.gamma)
         log_prob = actor.log_prob(output, step.action[0])

@@ -49,7 +49,8 @@ CHANGES = {  # from each format to the next
     ],
     2: [
         Change("args", drop=["conventions"]),
-        Change("args", REPLAY_SCRIPTS, add={"normalize_reward": False}),
+        Change("args", [*REPLAY_SCRIPTS, "actor_critic"], add={"normalize_reward": False}),
+        Change("state", ["actor_critic"], add={"reward_size": NO_REWARDS}),
         Change("args", MASKING_SCRIPTS, add={"action_mask": False}),
     ],
 }
