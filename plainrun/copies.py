@@ -154,9 +154,7 @@ class Copies:
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
         for index, saved in enumerate(state):
             rebuilt = self.args.exact_resume and self.replay(index, saved)
-            if (
-                "now" in saved
-            ):  # which has what a script's calls changed, and attributes too large for "start"
+            if "now" in saved:  # with what a script's calls changed, and what was too large for "start"
                 self.all[index].restore(saved["now"])
             if not rebuilt:
                 say(f"Copy {index} starts a new episode, as its old one was not rebuilt exactly.")
@@ -167,8 +165,10 @@ class Copies:
     def replay(self, index: int, saved: dict[str, Any]) -> bool:
         """Repeat a saved episode's actions, and tell whether they led to the same place."""
         copy, space = self.all[index], self.spaces.action_space
-        copy.restore(saved["start"])
-        episode = self.episodes[index] = self.begin(index, saved["number"], saved["first"])
+        episode = self.episodes[index]
+        if saved["number"] or episode.number or episode.length:  # a first episode has begun already
+            copy.restore(saved["start"])
+            episode = self.episodes[index] = self.begin(index, saved["number"], saved["first"])
         episode.actions = bytearray(saved["actions"].numpy())
         actions = np.frombuffer(episode.actions, space.dtype).reshape(-1, *space.shape).copy()
         for action in self.spaces.split(actions):

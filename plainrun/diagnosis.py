@@ -92,9 +92,12 @@ def as_in_source(spaces: Spaces, source: dict[str, Any], pixels: bool) -> Spaces
     )
     if ours_parts != their_parts or spaces.obs_size != theirs.obs_size or (theirs.cameras and not pixels):
         return spaces  # which loading the networks will refuse
-    return spaces.but(
+    same = spaces.but(
         cameras=source["cameras"], offset=source["offset"], stacked=spaces.stacked and theirs.image
     )
+    if source["cameras"] == spaces.description["cameras"]:
+        same.cameras = spaces.cameras  # which know their brightness, for a network that starts afresh
+    return same
 
 
 def introduction(spaces: Spaces, env: str) -> str:

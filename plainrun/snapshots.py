@@ -1,15 +1,15 @@
 """What an environment carries from one episode to the next, as plain values. It is never pickled.
 
-A layer with a `state_dict` says that itself. Otherwise it is the plain attributes and the random generators
-of the layer and of the objects that it holds.
+A layer with a `state_dict` says that itself. Otherwise it is the plain attributes of the layer and of the
+objects that it holds. Random generators are always kept, and are looked for further down.
 """
 
-import contextlib
 import math
 import random
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -20,17 +20,48 @@ from plainrun.errors import BadInput
 
 SCALARS = {int, float, bool, str, bytes, type(None)}
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
-GENERATORS = np.random.Generator, np.random.RandomState, random.Random
 # An attribute with more items than this counts as data, not state. 64 bytes of an array are one item.
 AT_EACH_EPISODE, AT_EACH_SAVE = 1_000, 100_000
 MUTABLE = {"array", "tensor", "dict", "list", "set", "deque"}
-DEEPEST = 2  # objects between a layer and an attribute
+DEEPEST, DEEPEST_GENERATOR = 2, 5  # objects between a layer and an attribute
+WIDEST = 100  # items of a container that is searched for generators
+NO_PLAIN_ATTRIBUTES = gym.Space, dict, list, tuple  # a container is kept whole, or not at all
 
 Snapshot = dict[str, tuple[Any, Any]]  # each attribute's object and its frozen value, by its path
 
 
 class NotPlain(Exception):
     pass
+
+
+def is_generator(value: Any) -> bool:
+    """An Atari console counts as one, since it decides the sticky actions."""
+    torch = sys.modules.get("torch")
+    kinds = np.random.Generator, np.random.RandomState, random.Random, torch and torch.Generator
+    return type(value) in kinds or type(value).__name__ == "ALEInterface"
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if hasattr(generator, "cloneState"):
+        return generator.cloneState(include_rng=True).serialize()
+    return generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "cloneState"):
+        generator.restoreState(type(generator.cloneState())(state))
+    else:
+        generator.set_state(state)
 
 
 def freeze(value: Any, room: float = math.inf) -> Any:
@@ -49,19 +80,13 @@ def freeze(value: Any, room: float = math.inf) -> Any:
         if isinstance(value, dict):
             return "dict", [(freeze(key, share), freeze(item, share)) for key, item in value.items()]
         return kind.__name__, [freeze(item, share) for item in value], getattr(value, "maxlen", None)
-    if kind is np.random.Generator:
-        return "generator", freeze(value.bit_generator.state)
-    if kind is np.random.RandomState:
-        return "generator", freeze(value.get_state(legacy=False))
-    if kind is random.Random:
-        return "generator", freeze(value.getstate())
-    if (torch := sys.modules.get("torch")) and kind is torch.Generator:
-        return "generator", freeze(value.get_state())
-    if torch and kind is torch.Tensor:
+    if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
         return "tensor", freeze(value.numpy(force=True), room)
-    if kind.__name__ == "ALEInterface":  # an Atari console, whose generator decides the sticky actions
-        return "generator", value.cloneState(include_rng=True).serialize()
     raise NotPlain
+
+
+def kind_of(frozen: Any) -> str:
+    return frozen[0] if isinstance(frozen, tuple) else "scalar"
 
 
 def thaw(frozen: Any) -> Any:
@@ -73,8 +98,6 @@ def thaw(frozen: Any) -> Any:
             return {thaw(key): thaw(item) for key, item in items}
         case "tensor", array:
             return sys.modules["torch"].from_numpy(thaw(array))
-        case "generator", state:
-            raise NotPlain(state)  # it can only be put into another of its kind
         case kind, items, maxlen:
             return deque(map(thaw, items), maxlen) if kind == "deque" else CONTAINERS[kind](map(thaw, items))
     return frozen
@@ -82,17 +105,7 @@ def thaw(frozen: Any) -> Any:
 
 def overwrite(target: Any, frozen: Any) -> None:
     """Give an object its saved content, so that whatever else refers to it sees that too."""
-    if frozen[0] == "generator":
-        state = thaw(frozen[1])
-        if isinstance(target, np.random.Generator):
-            target.bit_generator.state = state
-        elif isinstance(target, random.Random):
-            target.setstate(state)
-        elif isinstance(state, bytes):
-            target.restoreState(type(target.cloneState())(state))
-        else:
-            target.set_state(state)
-    elif isinstance(target, dict | set):
+    if isinstance(target, dict | set):
         target.clear()
         target.update(thaw(frozen))
     elif isinstance(target, list | deque):
@@ -113,23 +126,33 @@ def has_state_dict(holder: Any) -> bool:
     )
 
 
-def attributes(holder: Any, path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Any, str, Any]]:
-    """(path, holder, name, value) for each attribute that may be state."""
-    only_generators = has_state_dict(holder) or isinstance(holder, gym.Space)
-    for name, value in vars(holder).items():
-        kind = type(value)
-        if kind in SCALARS or not hasattr(value, "__dict__") or isinstance(value, (dict, *GENERATORS)):
-            if not only_generators or isinstance(value, GENERATORS):
-                yield f"{path}.{name}", holder, name, value
-        elif depth < DEEPEST and id(value) not in seen and not (only_generators or callable(value)):
+def parts(holder: Any) -> Iterable[tuple[Any, Any]]:
+    """The names and values inside a small container, or inside an object that may be an environment's own."""
+    if isinstance(holder, dict | list | tuple):
+        return (
+            () if len(holder) > WIDEST else holder.items() if isinstance(holder, dict) else enumerate(holder)
+        )
+    library = type(holder).__module__.partition(".")[0]
+    foreign = library == "torch" or library in sys.stdlib_module_names or callable(holder)
+    own = not foreign or isinstance(holder, gym.Env | SimpleNamespace)
+    return getattr(holder, "__dict__", {}).items() if own else ()
+
+
+def attributes(
+    holder: Any, path: str, seen: set[int], depth: int = 0, only_generators: bool = False
+) -> Iterator[tuple[str, Any, Any]]:
+    """(path, holder, value) for each attribute that may be state."""
+    only_generators |= depth > DEEPEST or has_state_dict(holder) or isinstance(holder, NO_PLAIN_ATTRIBUTES)
+    for name, value in parts(holder):
+        compound = type(value) not in SCALARS
+        if not only_generators or (compound and is_generator(value)):
+            yield f"{path}.{name}", holder, value
+        if compound and depth < DEEPEST_GENERATOR and id(value) not in seen and name != "spec":
             seen.add(id(value))
-            if kind.__module__ == "torch":
-                yield f"{path}.{name}", holder, name, value
-            elif kind.__module__.partition(".")[0] not in sys.stdlib_module_names and name != "spec":
-                yield from attributes(value, f"{path}.{name}", seen, depth + 1)
+            yield from attributes(value, f"{path}.{name}", seen, depth + 1, only_generators)
 
 
-def places(env: Env) -> Iterator[tuple[str, Any, str, Any]]:
+def places(env: Env) -> Iterator[tuple[str, Any, Any]]:
     seen = set(map(id, layers(env)))
     for number, layer in enumerate(layers(env)):
         yield from attributes(layer, str(number), seen)
@@ -137,9 +160,12 @@ def places(env: Env) -> Iterator[tuple[str, Any, str, Any]]:
 
 def take_snapshot(env: Env, room: int) -> Snapshot:
     snapshot: Snapshot = {}
-    for path, _, _, value in places(env):
+    for path, _, value in places(env):
         try:
-            snapshot[path] = value, freeze(value, room)
+            frozen = (
+                ("generator", freeze(generator_state(value))) if is_generator(value) else freeze(value, room)
+            )
+            snapshot[path] = value, frozen
         except NotPlain:
             continue
     for number, layer in enumerate(layers(env)):
@@ -161,26 +187,29 @@ def changes(snapshot: Snapshot, baseline: Snapshot) -> dict[str, tuple[bool, Any
     for path, (value, frozen) in snapshot.items():
         original, first = baseline.get(path, (None, NotPlain))
         if frozen != first:
-            changed[path] = value is original and isinstance(frozen, tuple) and frozen[0] in MUTABLE, frozen
+            changed[path] = value is original and kind_of(frozen) in MUTABLE, frozen
     return changed
 
 
 def restore_snapshot(env: Env, saved: dict[str, tuple[bool, Any]], baseline: Snapshot) -> None:
     """Undo what has changed since the baseline, and make the saved changes."""
-    wanted = {path: (False, frozen) for path, (_, frozen) in baseline.items()} | saved
-    current, holders = take_snapshot(env, AT_EACH_SAVE), {}
-    for path, holder, _, _ in places(env):
-        holders[path.rpartition(".")[0]] = holder
-    for path, (in_place, frozen) in wanted.items():
+    current = take_snapshot(env, AT_EACH_SAVE)
+    undone = {
+        path: (path in current and current[path][0] is old, frozen)
+        for path, (old, frozen) in baseline.items()
+    }
+    holders = {path.rpartition(".")[0]: holder for path, holder, _ in places(env)}
+    for path, (in_place, frozen) in (undone | saved).items():
         value, now = current.get(path, (None, NotPlain))
         owner, _, name = path.rpartition(".")
         if frozen == now:
             continue
         if not owner:
             layers(env)[int(name)].load_state_dict(thaw(frozen))  # type: ignore[attr-defined]
-        elif value is not None and isinstance(frozen, tuple) and (in_place or frozen[0] == "generator"):
-            with contextlib.suppress(NotPlain):
-                overwrite(value, frozen)
-        elif owner in holders:
-            with contextlib.suppress(NotPlain):
-                vars(holders[owner])[name] = thaw(frozen)
+        elif kind_of(frozen) == "generator":
+            if is_generator(value):  # a state can only be put into one that exists
+                set_generator_state(value, thaw(frozen[1]))
+        elif in_place and kind_of(frozen) == kind_of(now) in MUTABLE:
+            overwrite(value, frozen)
+        elif hasattr(holders.get(owner), "__dict__"):
+            vars(holders[owner])[name] = thaw(frozen)

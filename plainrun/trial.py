@@ -1,6 +1,7 @@
 """One reset and one step before a run starts, to name the faults that would spoil it."""
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from plainrun.arrays import Env, as_float
 from plainrun.errors import BadInput, raised_by_users_code, require
-from plainrun.isolation import Isolated
+from plainrun.isolation import Isolated, build_apart
 from plainrun.masks import ActionMask, offers_mask
-from plainrun.snapshots import AT_EACH_SAVE, changes, layers, restore_snapshot, take_snapshot
+from plainrun.snapshots import AT_EACH_SAVE, changes, kind_of, layers, restore_snapshot, take_snapshot
 
 INTERFACE = (
     "Gymnasium's reset(self, *, seed=None, options=None) returns (obs, info), and its step returns "
@@ -71,27 +72,26 @@ def require_no_learning_wrapper(env: Env) -> None:
 
 
 def learns_from_observations(wrapper: Any) -> bool:
-    """Whether an episode starts differently once the wrapper has seen more, chance aside."""
+    """Whether an episode starts differently after the wrapper has seen other observations, chance aside."""
     before = take_snapshot(wrapper, AT_EACH_SAVE)
 
-    def first_observation(env: Env) -> Any:
+    def first_observation_after_samples(seed: int) -> Any:
+        space = copy.deepcopy(wrapper.env.observation_space)
+        space.seed(seed)
+        for _ in range(5):
+            wrapper.observation(space.sample())
         learned = changes(take_snapshot(wrapper, AT_EACH_SAVE), before)
-        kept = {path: change for path, change in learned.items() if not is_generator(change[1])}
+        kept = {path: change for path, change in learned.items() if kind_of(change[1]) != "generator"}
         restore_snapshot(wrapper, kept, before)
-        return copy.deepcopy(Isolated(env).reset(seed=0)[0])
+        return copy.deepcopy(Isolated(wrapper).reset(seed=0)[0])
 
-    space = copy.deepcopy(wrapper.env.observation_space)
-    if not isinstance(space, Box):
-        return False
-    space.seed(0)
-    inner, outer = first_observation(wrapper.env), first_observation(wrapper)
-    wrapper.observation(space.sample())
-    inner_later, outer_later = first_observation(wrapper.env), first_observation(wrapper)
-    restore_snapshot(wrapper, {}, before)
-    repeatable = data_equivalence(inner, inner_later) and data_equivalence(first_observation(wrapper), outer)
-    restore_snapshot(wrapper, {}, before)
-    return repeatable and not data_equivalence(outer, outer_later)
-
-
-def is_generator(frozen: Any) -> bool:
-    return isinstance(frozen, tuple) and frozen[0] == "generator"
+    results = []
+    for seed in (0, 1, 0):  # the third tells whether the same samples give the same start
+        try:
+            with np.errstate(all="ignore"):
+                results.append(build_apart(0, functools.partial(first_observation_after_samples, seed)))
+        except Exception:  # a wrapper need not take observations that its environment never gives
+            return False
+        finally:
+            restore_snapshot(wrapper, {}, before)
+    return data_equivalence(results[0], results[2]) and not data_equivalence(results[0], results[1])
