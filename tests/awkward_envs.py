@@ -1,14 +1,13 @@
 """Environments as users write them, with odd units, masks and mistakes: --env awkward_envs:NAME."""
 
 import functools
-import multiprocessing
 import os
 import random
+import sys
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from tiny_envs import Walk, actions
 
@@ -151,6 +150,19 @@ class Lives(gym.Env):
         return np.float32([self.count]), 2.0 ** (self.count - 1), self.count == 6, False, info
 
 
+class LivesAsEpisodes(Lives):
+    """The same game, in which each life is an episode."""
+
+    count = 0
+
+    def reset(self, *, seed=None, options=None):
+        return (np.float32([3]), {}) if self.count == 3 and seed is None else super().reset(seed=seed)
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        return obs, reward, self.count % 3 == 0, False, {}
+
+
 RESET_FAULTS = {
     "reset without info": lambda obs, info: obs,
     "reset without return": lambda obs, info: None,
@@ -243,7 +255,7 @@ class Meddler(Walk):
     def meddle(self, moment):
         if self.habit == moment:
             np.random.seed(0)
-            torch.manual_seed(0)
+            sys.modules["torch"].manual_seed(0)  # not imported, so that workers need not
 
     def reset(self, *, seed=None, options=None):
         self.meddle("reseeds in reset")
@@ -271,7 +283,7 @@ class Dice(Gauge):
 
 
 class Watched(Walk):
-    """A Walk that leaves a file in `notes` for each process that steps it. A worker may die on its ninth."""
+    """A Walk that notes, in a file for each process that steps it, whether that has imported torch."""
 
     def __init__(self, notes, dies=False):
         super().__init__()
@@ -279,7 +291,7 @@ class Watched(Walk):
 
     def step(self, action):
         if self.steps == 0:
-            Path(self.notes, str(os.getpid())).write_text(type(multiprocessing.current_process()).__name__)
+            Path(self.notes, str(os.getpid())).write_text(str("torch" in sys.modules))
         if self.dies and self.steps == 8:
             os._exit(1)
         return super().step(action)

@@ -1,9 +1,8 @@
 """Which scripts take an environment of any kind, and how to give them one of awkward_envs."""
 
-from support import BOX_ONLY, ROOT, SCRIPTS, train
+from support import BOX_ONLY, ONLINE_SCRIPTS, train
 
-SOURCES = {name: (ROOT / "algos" / f"{name}.py").read_text() for name in SCRIPTS}
-GENERAL = [name for name, text in SOURCES.items() if "common.Envs(" in text and "desired_goal" not in text]
+GENERAL = [name for name in ONLINE_SCRIPTS if name != "her"]
 
 
 def awkward(name, env, **kwargs):

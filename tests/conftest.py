@@ -1,9 +1,11 @@
 import functools
 import gc
 import importlib.metadata
+import shutil
 import sys
 
 import pytest
+import support
 import torch
 from hypothesis import settings
 
@@ -32,3 +34,16 @@ def temporary_imports(tmp_path_factory):
 def folder(tmp_path):
     """A place for a run that does not exist yet."""
     return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def halfway_original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("halfway_original")
+    support.crash_at(60, "ppo", folder, checkpoint_every=48, eval_every=48, eval_episodes=1)
+    return folder
+
+
+@pytest.fixture
+def halfway(halfway_original, folder):
+    """A run of ppo.py that was last saved at step 48 of 96."""
+    return shutil.copytree(halfway_original, folder)

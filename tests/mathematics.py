@@ -15,7 +15,7 @@ def close(actual, expected, tolerance=1e-4):
 def spaces_of(actions, obs_size=2):
     """Also seeds torch, as a network is about to be built."""
     torch.manual_seed(0)
-    return common.Spaces(*map(describe_space, (Box(-1, 1, (obs_size,)), actions)), 0, False)
+    return common.Spaces(*map(describe_space, (Box(-1, 1, (obs_size,)), actions)))
 
 
 def rollout_of(rewards, terminated=(), truncated=()):

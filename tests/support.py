@@ -25,6 +25,7 @@ SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
 DISCRETE_ONLY = {"acer", "dqn", "fqi", "pqn", "rainbow", "sac_discrete"}
 BOX_ONLY = {"crossq", "ddpg", "droq", "her", "iql", "sac", "td3", "tqc", "xqc"}
 PIXEL_SCRIPTS = ["dqn", "ppo", "pqn", "rainbow", "sac_discrete"]
+MASKING_SCRIPTS = ["dqn", "ppo", "ppo_lstm", "pqn", "rainbow", "sac_discrete"]
 ONLINE_SCRIPTS = [name for name in SCRIPTS if name not in ("bc", "iql")]  # those with training episodes
 
 # Each script takes those that it has.
@@ -211,6 +212,10 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
+def result(folder):
+    return read_json(folder / "result.json")
+
+
 def read_json(path):
     return json.loads(path.read_text())
 
@@ -238,6 +243,6 @@ def refusal(capsys, name, *arguments):
 
 
 def sampled(names, quick=("dqn", "ppo", "sac")):
-    """Parametrises a test of what common.py does for all scripts alike. The others run with -m slow."""
+    """Parametrises a test of what the run does for all scripts alike. The others run with -m slow."""
     marked = [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in names]
     return pytest.mark.parametrize("name", marked)

@@ -1,6 +1,7 @@
 """Environments small enough to have known values and known best actions: --env tiny_envs:NAME."""
 
 import copy
+import random
 
 import gymnasium as gym
 import numpy as np
@@ -99,9 +100,9 @@ class Walk(gym.Env):
 
 
 def slippery(continuous=False):
-    """A Walk that its seed does not determine."""
-    env, noise = Walk(continuous), np.random.default_rng()
-    return gym.wrappers.TransformObservation(env, lambda obs: obs + noise.random(), env.observation_space)
+    """A Walk that nothing saved determines, as if it read a real sensor."""
+    env, noise = Walk(continuous), random.SystemRandom().random
+    return gym.wrappers.TransformObservation(env, lambda obs: obs + noise(), env.observation_space)
 
 
 SPACES = {
@@ -134,6 +135,9 @@ SPACES = {
     "grey": Box(0, 255, (36, 40), np.uint8),
     "float_image": Box(0, 1, (36, 40, 1)),
     "grid": Box(0, 1, (5, 5, 7), bool),
+    "cameras": Dict(
+        front=Box(0, 255, (36, 40, 3), np.uint8), speed=Box(-1, 1, (2,)), map=Box(0, 1, (2, 5, 5))
+    ),
     "text": gym.spaces.Text(4),
     "sequence": gym.spaces.Sequence(Discrete(2)),
 }
@@ -147,7 +151,8 @@ class Spaced(gym.Env):
         self.action_space = copy.deepcopy(SPACES[actions or ("box" if continuous else "discrete")])
 
     def reset(self, *, seed=None, options=None):
-        self.observation_space.seed(seed)
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
         self.count = 0
         return self.observation_space.sample(), {}
 
@@ -160,7 +165,6 @@ class Spaced(gym.Env):
 def stacked_frames():
     """A Walk that passes for an Atari game: each observation is its latest four frames."""
     game = Walk()
-    game.ale = None
     frames = Box(0, 255, (3, 8), np.uint8)
     env = gym.wrappers.TransformObservation(game, lambda obs: np.tile(obs.view(np.uint8), (3, 1)), frames)
     return gym.wrappers.TimeLimit(gym.wrappers.FrameStackObservation(env, 4), 9)

@@ -5,9 +5,21 @@ import itertools
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from awkward_runs import train_on
-from mathematics import close, spy
-from support import checkpoint, crash_at, new_run, outcome, refusal, resume, rows, script, train
+from support import (
+    PIXEL_SCRIPTS,
+    checkpoint,
+    crash_at,
+    new_run,
+    outcome,
+    refusal,
+    resume,
+    rows,
+    sampled,
+    script,
+    train,
+)
 
 import common
 
@@ -45,21 +57,37 @@ def test_fire_is_pressed_for_every_life_so_that_an_idle_game_ends(env, kwargs):
     assert [count for count, _ in itertools.groupby(lives)] == [5, 4, 3, 2, 1, 0]
 
 
-def test_the_older_conventions_do_not_press_fire():
-    assert {info["lives"] for info in idle(game("ALE/Breakout-v5", conventions=1), 100)} == {5}
+@pytest.mark.parametrize(("env", "frames"), [("ALE/Freeway-v5", 0), ("ALE/Breakout-v5", 4)])
+def test_only_a_game_with_fire_gets_an_extra_step(env, frames):
+    assert game(env, env_kwargs={"obs_type": "ram"}).reset(seed=0)[1]["episode_frame_number"] == frames
 
 
-def test_a_game_without_fire_gets_no_extra_step():
-    new, old = (game("ALE/Freeway-v5", conventions=number).reset(seed=0)[1] for number in (2, 1))
-    assert new["episode_frame_number"] == old["episode_frame_number"]
+@pytest.mark.parametrize("env", ["ALE/Backgammon-v5", "ALE/VideoCheckers-v5"])
+def test_a_game_without_a_no_op_trains(env, folder):
+    train("ppo", folder, env=env, num_envs=1, total_steps=8, epochs=1, shared_trunk=True)
+    assert checkpoint(folder)["step"] == 8
+
+
+def test_the_console_has_no_time_limit_below_ours():
+    env = game("ALE/Pong-v5", max_episode_steps=30_000)
+    assert env.unwrapped.ale.getInt("max_num_frames_per_episode") == 0
+    assert env.spec.max_episode_steps == 30_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("limit", "length"), [(0, 27_000), (27_100, 27_100)])
+def test_a_game_that_never_ends_lasts_as_long_as_its_time_limit(limit, length):
+    env = game("ALE/MontezumaRevenge-v5", env_kwargs={"obs_type": "ram"}, max_episode_steps=limit)
+    env.reset(seed=0)
+    assert next(step for step in itertools.count(1) if any(env.step(0)[2:4])) == length
 
 
 @pytest.mark.parametrize("terminal", [True, False])
-def test_a_lost_life_cuts_n_step_windows_and_leaves_the_logged_episode_whole(terminal, folder, monkeypatch):
-    added = spy(monkeypatch, common.Replay, "add")
-    flags = {"num_envs": 1, "total_steps": 12, "n_step": 3, "gamma": 0.5, "terminal_on_life_loss": terminal}
+def test_a_lost_life_cuts_n_step_windows_and_leaves_the_logged_episode_whole(terminal, folder):
+    flags = {"num_envs": 1, "total_steps": 12, "normalize_reward": False, "terminal_on_life_loss": terminal}
     train_on("dqn", folder, "Lives", **flags)
-    (replay, _), _ = added[0]
+    replay = common.Replay(new_run("awkward_envs:Lives"), 64, 1, gamma=0.5, n_step=3)
+    replay.load_state_dict(checkpoint(folder)["state"]["replay"])
     batch = replay.gather(np.arange(6))
     assert batch.obs[:, 0].tolist() == [0, 1, 2, 3, 4, 5]
     assert batch.reward.tolist() == ([3, 4, 4, 24, 32, 32] if terminal else [3, 6, 12, 24, 32, 32])
@@ -67,15 +95,13 @@ def test_a_lost_life_cuts_n_step_windows_and_leaves_the_logged_episode_whole(ter
     assert [(row["return"], row["length"]) for row in rows(folder / "episodes.csv")] == [("63.0", "6")] * 2
 
 
-@pytest.mark.parametrize(
-    ("name", "owner", "function"), [("ppo", common, "gae"), ("pqn", script("pqn"), "lambda_returns")]
-)
-def test_no_return_reaches_past_a_lost_life(name, owner, function, folder, monkeypatch):
-    calls = spy(monkeypatch, owner, function)
-    train_on(name, folder, "Lives", total_steps=16, terminal_on_life_loss=True, normalize_reward=False)
-    (rollout, value, *_), result = calls[0]
-    assert rollout.terminated[:, 0].tolist() == [False, False, True] * 2 + [False] * 2
-    assert close((result + value if name == "ppo" else result)[2], 4)
+@sampled(PIXEL_SCRIPTS, quick=["ppo", "pqn"])
+def test_a_lost_life_is_learned_from_as_an_episodes_end(name, tmp_path):
+    flags = {"total_steps": 48, "normalize_reward": False}
+    lives = train_on(name, tmp_path / "lives", "Lives", terminal_on_life_loss=True, **flags)
+    episodes = train_on(name, tmp_path / "episodes", "LivesAsEpisodes", **flags)
+    ignored = train_on(name, tmp_path / "ignored", "Lives", **flags)
+    assert outcome(lives)["policy"] == outcome(episodes)["policy"] != outcome(ignored)["policy"]
 
 
 def test_a_run_resumes_exactly_after_a_lost_life(tmp_path):
@@ -119,11 +145,7 @@ def test_the_id_alone_decides_whether_rewards_are_clipped(env, kwargs, pellet, l
     assert {envs.step(np.array([3])).reward.item() for _ in range(90)} == {0, pellet}
 
 
-@pytest.mark.parametrize(("limit", "clipped"), [(0, False), (500, True)])
-def test_the_older_conventions_go_by_the_outermost_wrappers(limit, clipped):
-    args = common.RunArgs(env="test_atari:MsPacmanNoFrameskip", max_episode_steps=limit, conventions=1)
-    assert common.Envs(common.Run(args, __file__, ["Discrete"], pixels=True)).clip_rewards == clipped
-
-
 def test_a_dark_first_screen_does_not_change_the_scale_of_a_games_pixels():
-    assert common.ScalePixels(new_run("ALE/Pong-v5").spaces).span == 255
+    assert (
+        common.ScalePixels(new_run("ALE/Pong-v5").spaces.cameras[0])(torch.full((4, 1, 1), 255)).unique() == 1
+    )

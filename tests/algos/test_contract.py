@@ -51,6 +51,7 @@ from plainrun.flags import flag
 from plainrun.isolation import episode_seed
 from plainrun.policies import play
 from plainrun.randomness import random_state
+from plainrun.source import source_hash
 from plainrun.state import pack
 
 every_script = pytest.mark.parametrize("name", SCRIPTS)
@@ -127,7 +128,6 @@ def test_a_class_that_scripts_repeat_is_the_same_to_the_letter():
         ("Actor", ["reinforce", "actor_critic", "a2c", "trpo"]),
         ("Actor", ["sac", "tqc", "droq"]),
         ("Actor.best_action", ["crossq", "xqc"]),
-        ("Actor.most_likely", ["ppo", "ppo_lstm"]),
         ("Actor.sample_action", ["sac", "crossq", "xqc"]),
         ("Critic", ["ddpg", "her"]),
         ("Critic", ["sac", "iql"]),
@@ -231,13 +231,18 @@ def test_the_folder_records_what_was_run(name, finished):
     folder = finished(name)
     config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
     assert config["algo"] == name and config["versions"]["torch"].startswith(torch.__version__[:4])
-    assert config["args"].keys() == fields(name).keys() - {"run_dir", "resume"}
-    script_copy, common_copy = folder / "source" / f"{name}.py", folder / "source" / "common.py"
+    assert config["args"].keys() == fields(name).keys() - {"run_dir", "resume", "dry_run"}
+    script_copy = folder / "source" / f"{name}.py"
     assert script_copy.read_bytes() == (ROOT / "algos" / f"{name}.py").read_bytes()
-    assert config["source_hash"] == common.source_hash(script_copy, common_copy)
+    assert config["source_hash"] == source_hash(script_copy)
     assert [result.pop(key) for key in ("algo", "env", "seed")] == [name, tiny_env(name)["env"], 1]
     assert 96 <= result.pop("steps") == checkpoint(folder)["step"] < 144
-    assert result.keys() == {"train_seconds", "eval_return_mean", "eval_return_std"}
+    assert result.pop("eval_episodes") == 2
+    assert {key for key in result if "sampled" not in key} == {
+        "train_seconds",
+        "eval_return_mean",
+        "eval_return_std",
+    }
     assert result["eval_return_mean"] < 0 < result["eval_return_std"]
 
 
@@ -276,7 +281,8 @@ def test_episodes_that_end_together_each_get_a_row(name, folder):
 
 @sampled(ONLINE_SCRIPTS, quick=["ppo", "reinforce"])
 def test_an_episode_that_never_ends_does_not_hang_a_run(name, folder, monkeypatch, capsys):
-    monkeypatch.setattr(common, "LONGEST_EPISODE", 50)
+    for module in ("common", "plainrun.policies"):
+        monkeypatch.setattr(f"{module}.LONGEST_EPISODE", 50)
     train(name, folder, **tiny_env(name, "OneState", steps=2000), eval_episodes=1)
     result = read_json(folder / "result.json")
     assert result["steps"] < 500 and result["eval_return_mean"] == 50
@@ -304,7 +310,7 @@ def score(policy, stream):
     seeds = [episode_seed(stream, 1, number) for number in range(WATCHED["eval_episodes"])]
     env = Walk(policy.spaces.continuous)
     env = WithGoals(env) if policy.spaces.columns else env
-    return np.mean([sum(step[2] for step in play(env, policy, seed)) for seed in seeds])
+    return np.mean([sum(step[2] for step in play(env, policy, seed, seed == seeds[0])) for seed in seeds])
 
 
 @every_script

@@ -29,7 +29,7 @@ pytestmark = [
 CASES = [
     *((name, "box", "discrete") for name in SCRIPTS if name not in BOX_ONLY),
     *((name, "discrete", "box") for name in SCRIPTS if name not in DISCRETE_ONLY),
-    *((name, image, "discrete") for name in PIXEL_SCRIPTS for image in ("channels_last", "grid")),
+    *((name, image, "discrete") for name in PIXEL_SCRIPTS for image in ("channels_last", "grid", "cameras")),
     *((name, "box", "multi_discrete") for name in ("ppo", "ppo_lstm")),
 ]
 

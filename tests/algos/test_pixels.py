@@ -1,9 +1,11 @@
 """The scripts with convolutions, on images of each layout, MinAtar and Atari."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import support
 import torch
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from support import (
     PIXEL_SCRIPTS,
     checkpoint,
@@ -48,14 +50,56 @@ def test_large_images_get_the_nature_trunk(name, observations, channels, folder)
         assert (frames.dtype, frames.shape[1:]) == (torch.uint8, (channels, 36, 40))
 
 
+@pytest.mark.parametrize("name", PIXEL_SCRIPTS)
+def test_each_camera_in_a_dict_gets_its_own_convolutions(name, folder):
+    train(name, folder, **support.tiny_env(name, "Spaced", observations="cameras"), total_steps=24)
+    assert kernels(folder) == [*nature(3), (16, 2, 3, 3)]
+    assert len(list(play(Spaced("cameras"), script(name).load_policy(folder), seed=0))) == 5
+
+
+class Signal(gym.Env):
+    """One step, which pays for telling whether the picture's lit half and the dial are on the same side."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, holder):
+        self.holder, parts = holder, [Box(0, 255, (4, 6, 3), np.uint8), Box(0, 1000, (1,))]
+        spaces = {"dict": Dict(camera=parts[0], dial=parts[1]), "tuple": Tuple(parts), "mask": parts[0]}
+        self.observation_space = spaces[holder]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        lit, dial = self.np_random.integers(2, size=2) * [1, self.holder != "mask"]
+        camera = self.np_random.integers(40, size=(4, 6, 3), dtype=np.uint8)
+        camera[:, 3 * lit : 3 * lit + 3] += 200
+        self.answer, parts = lit == dial, (camera, np.float32([900 + dial]))
+        shown = {"dict": {"camera": camera, "dial": parts[1]}, "tuple": parts, "mask": camera}
+        self.obs, self.info = shown[self.holder], {"action_mask": [1, 1]} if self.holder == "mask" else {}
+        return self.obs, self.info
+
+    def step(self, action):
+        return self.obs, float(action == self.answer), True, False, self.info
+
+
+@pytest.mark.parametrize("holder", ["dict", "tuple", "mask"])
+@sampled(PIXEL_SCRIPTS, quick=["ppo"])
+def test_a_camera_beside_other_parts_is_learned_from(name, holder, folder):
+    flags = {"env": Signal, "env_kwargs": {"holder": holder}, "eval_every": 0, "eval_episodes": 40}
+    flags |= {"total_steps": 2048, "rollout_steps": 16} if name == "ppo" else {"total_steps": 8000}
+    script(name).train(script(name).Args(run_dir=folder, **flags))
+    assert kernels(folder) == [(16, 3, 3, 3)]
+    assert read_json(folder / "result.json")["eval_return_mean"] == 1
+
+
 @pytest.mark.filterwarnings("ignore:.*out of date")
 @pytest.mark.parametrize("name", PIXEL_SCRIPTS)
-def test_minatar_trains_resumes_and_evaluates(name, folder):
+def test_minatar_trains_resumes_exactly_and_evaluates(name, folder):
     pytest.importorskip("minatar")
     flags = {"env": "MinAtar/Breakout-v0", "env_kwargs": {}, "max_episode_steps": 20, "eval_episodes": 1}
     crash_at(48, name, folder, **flags, checkpoint_every=48)
     assert read_json(resume(name, folder) / "result.json")["eval_return_mean"] >= 0
     assert kernels(folder) == [(16, 4, 3, 3)]
+    assert outcome(folder) == outcome(train(name, folder.with_name("whole"), **flags))
 
 
 @pytest.fixture

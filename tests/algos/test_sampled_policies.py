@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from awkward_runs import GENERAL, train_on
-from support import BOX_ONLY, fields, outcome, read_json, resume, rows, sampled, script, walk
+from support import BOX_ONLY, fields, outcome, read_json, resume, rows, sampled, script, train, walk
+from tiny_envs import Walk
 
 import common
+from plainrun.isolation import episode_seed
 from plainrun.policies import play
 
 STOCHASTIC = [name for name in GENERAL if "eval_stochastic" in fields(name)]
@@ -54,23 +56,26 @@ def test_a_loaded_policy_samples_valid_actions_if_it_has_a_distribution(name, fo
     assert all(map(policy.spaces.action_space.contains, drawn)) and len(np.unique(drawn)) > 1
 
 
-def test_the_closing_lines_give_both_returns_with_their_standard_errors(folder, capsys, monkeypatch):
-    evaluated, play = [], play
-
-    def noting(*args):
-        steps = list(play(*args))
-        evaluated.append(sum(reward for _, _, reward, *_ in steps))
-        return steps
-
-    monkeypatch.setattr(common, "play", noting)
+def test_the_closing_lines_give_both_returns_with_their_standard_errors(folder, capsys):
     walk("ppo", folder, total_steps=256, eval_episodes=5)
     trained = [float(row["return"]) for row in rows(folder / "episodes.csv")]
-    output = capsys.readouterr().out
-    for title, returns in ("Final", evaluated[-5:]), ("Training", trained[-20:]):
+    env, policy, output = Walk(), script("ppo").load_policy(folder), capsys.readouterr().out
+    episodes = (play(env, policy, episode_seed("report", 1, n), first=n == 0) for n in range(5))
+    evaluated = [sum(reward for _, _, reward, *_ in episode) for episode in episodes]
+    for title, returns in ("Final", evaluated), ("Training", trained[-20:]):
         mean, error = statistics.mean(returns), statistics.stdev(returns) / len(returns) ** 0.5
         assert (
             f"{title} return {mean:.1f} +/- {error:.1f} (standard error, {len(returns)} episodes)" in output
         )
+
+
+def test_sampled_actions_are_scored_too_where_the_greedy_ones_fall_far_below_training(tmp_path, capsys):
+    flags = {"lr": 0, "eval_episodes": 10}
+    stuck = read_json(train_on("ppo", tmp_path / "stuck", "Latch", **flags) / "result.json")
+    assert stuck["eval_return_mean"] == -30 and stuck["sampled_return_mean"] > -6
+    assert f"sampled actions {stuck['sampled_return_mean']:.1f}" in capsys.readouterr().out
+    level = train("ppo", tmp_path / "level", env="tiny_envs:Counter", **flags)
+    assert "sampled_return_mean" not in read_json(level / "result.json")
 
 
 def test_one_episode_has_no_standard_error_and_none_has_no_score(tmp_path, capsys):

@@ -1,14 +1,27 @@
 """The units of rewards, observations and images do not decide what is learned."""
 
-import re
+import functools
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from awkward_envs import Lamp, film
+from awkward_envs import Doors, Gauge, Lamp, film
 from awkward_runs import GENERAL, awkward, train_on
+from gymnasium.spaces import Box
 from mathematics import close
-from support import PIXEL_SCRIPTS, checkpoint, fields, outcome, read_json, rows, sampled, script
+from support import (
+    PIXEL_SCRIPTS,
+    checkpoint,
+    fields,
+    outcome,
+    read_json,
+    resume,
+    rows,
+    sampled,
+    script,
+    train,
+)
 
 import common
 
@@ -71,10 +84,43 @@ def test_every_normalizer_of_a_run_has_the_observations_moments(name, folder):
         assert close(weights["normalizer.mean"], 1000, 20) and close(weights["normalizer.std"], 50, 5)
 
 
-@pytest.mark.parametrize(("zero", "warnings"), [(1e3, 0), (1.7e9, 1)])
-def test_an_offset_that_float32_cannot_carry_is_warned_of(zero, warnings, folder, capsys):
-    train_on("ppo", folder, "Gauge", {"zero": zero})
-    assert capsys.readouterr().err.count("remove offsets") == warnings
+UNIX_TIME = 1.7e9  # where float32 moves in steps of 128
+
+
+def readings(folder):
+    """What a loaded policy's normaliser makes of a Gauge's two readings around UNIX_TIME."""
+    policy = script_policy(folder)
+    encoded = np.array([policy.spaces.encode(np.array([UNIX_TIME + side])) for side in (-1, 1)])
+    return policy.network.normalizer(torch.from_numpy(encoded)).flatten()
+
+
+def test_a_large_offset_is_removed_in_training_in_a_loaded_policy_after_init_and_after_a_resume(tmp_path):
+    kwargs = {"zero": UNIX_TIME}
+    first = train_on("ppo", tmp_path / "first", "Gauge", kwargs)
+    assert close(readings(first), [-1, 1], 0.3)
+    later = train_on("ppo", tmp_path / "later", "Gauge", {"zero": UNIX_TIME + 64}, init=first, total_steps=16)
+    reading = np.array([UNIX_TIME])
+    assert script_policy(later).spaces.encode(reading) == script_policy(first).spaces.encode(reading)
+    assert close(readings(resume("ppo", first, total_steps=192)), [-1, 1], 0.3)
+
+
+def test_a_large_offset_in_a_part_of_a_masked_observation_is_removed(folder):
+    def stamped():
+        return gym.wrappers.TransformObservation(
+            Doors(), lambda obs: UNIX_TIME + obs.astype(float), Box(0, np.inf, (1,), float)
+        )
+
+    frames = checkpoint(train("dqn", folder, env=stamped, total_steps=16))["state"]["replay"]["frame"]
+    assert frames[:8:2, 0].tolist() == [0, 1, 2, 3]
+
+
+def test_a_feature_that_was_constant_stays_quiet_when_it_stirs_also_after_init(tmp_path):
+    calm = train_on("ppo", tmp_path / "calm", "Gauge", {"unit": 0})
+    stirred = train_on("ppo", tmp_path / "stirred", "Gauge", {"unit": 1e-6}, init=calm)
+    windy = train_on("ppo", tmp_path / "windy", "Gauge", {"unit": 1}, init=calm)
+    for folder in (calm, stirred):
+        assert close(script_policy(folder).network.normalizer(torch.tensor([[1e-6]])), 0)
+    assert close(script_policy(windy).network.normalizer(torch.tensor([[1.0]])), 1, 0.3)
 
 
 @pytest.mark.parametrize("kind", IMAGES)
@@ -90,9 +136,39 @@ def test_any_image_reaches_a_loaded_network_near_unit_size(kind, folder):
 
 def test_a_scale_that_the_first_images_set_survives_a_resume(folder):
     train_on("dqn", folder, "Lamp", IMAGES["millimetres"], total_steps=8)
-    before = script_policy(folder).network.net[0].span
-    script("dqn").train(script("dqn").Args(resume=folder, env="awkward_envs:Lamp", total_steps=16))
-    assert script_policy(folder).network.net[0].span == before <= 3000
+    image = torch.full((1, 3, 5, 5), 1500.0)
+    before = script_policy(folder).network.net[0](image.clone())
+    after = script_policy(resume("dqn", folder, total_steps=16)).network.net[0](image.clone())
+    assert torch.equal(before, after) and after.min() > 0.4
+
+
+def test_a_critic_that_starts_afresh_beside_a_loaded_policy_scales_images_alike(tmp_path):
+    first = train_on("ppo", tmp_path / "first", "Lamp", IMAGES["unbounded"], total_steps=16)
+    later = train_on(
+        "ppo", tmp_path / "later", "Lamp", IMAGES["unbounded"], total_steps=16, init=first / "best.pt"
+    )
+    ours, theirs = (checkpoint(folder)["state"]["critic"]["1.0._extra_state"] for folder in (first, later))
+    assert torch.equal(ours, theirs)
+
+
+def figures(axis, bounded):
+    """A Box of three dimensions whose first figure along `axis` is a millionth of the others."""
+    high = np.full((3, 6, 6), 5000, np.float32)
+    high.swapaxes(0, axis)[0] = 0.005
+    space = Box(-high, high, seed=0)
+    declared = space if bounded else Box(-np.inf, np.inf, high.shape)
+    return gym.wrappers.TransformObservation(Gauge(), lambda _: space.sample(), declared)
+
+
+@pytest.mark.parametrize("bounded", [True, False])
+@pytest.mark.parametrize("axis", [0, 1, 2], ids=["channels", "rows", "columns"])
+def test_figures_in_different_units_each_reach_unit_size(axis, bounded, folder):
+    policy = script_policy(train("ppo", folder, env=figures, env_kwargs={"axis": axis, "bounded": bounded}))
+    env = figures(axis, bounded)
+    obs = torch.from_numpy(np.array([policy.spaces.encode(env.reset()[0]) for _ in range(100)]))
+    assert policy.spaces.image == (axis == 0)  # a table is no image
+    spread = (policy.network.net[0] if axis == 0 else policy.network.normalizer)(obs).std(0)
+    assert spread.min() > 0.3 and spread.max() < 1.5
 
 
 @pytest.mark.parametrize("name", PIXEL_SCRIPTS)
@@ -104,12 +180,6 @@ def test_stacked_colour_frames_become_channels(name, folder):
     encoded = policy.spaces.encode(frames)
     for frame, colour in np.ndindex(2, 3):
         np.testing.assert_array_equal(encoded[3 * frame + colour], frames[frame, :, :, colour])
-
-
-def test_the_older_conventions_flatten_colour_frames_and_say_so(folder, capsys):
-    policy = script_policy(train_on("dqn", folder, "film", total_steps=8, conventions=1))
-    assert policy.spaces.obs_shape == (2 * 36 * 40 * 3,)
-    assert "flattened" in capsys.readouterr().err
 
 
 @sampled(GENERAL, quick=["actor_critic", "dqn", "ppo", "sac"])
@@ -124,25 +194,18 @@ def test_the_reward_scale_changes_what_is_learned_from_and_not_the_logs(name, tm
     assert any(returns[0]) and [1024 * total for total in returns[0]] == returns[1]
 
 
-@pytest.mark.parametrize("pay", [1e-4, 1e6])
-@sampled(GENERAL)
-def test_odd_rewards_get_one_warning_whose_advice_ends_it(name, pay, tmp_path, capsys):
-    def advice(folder, **flags):
-        train_on(name, tmp_path / folder, "priced", {"pay": pay}, **flags)
-        return [float(value) for value in re.findall(r"--reward-scale (\S+)", capsys.readouterr().err)]
-
-    if getattr(script(name).Args, "normalize_reward", False):
-        assert advice("normalised") == []
-        assert len(advice("raw", normalize_reward=False)) == 1
-    else:
-        (scale,) = advice("raw")
-        assert 0.2 <= scale * pay <= 2
-        assert advice("advised", reward_scale=scale) == []
+@pytest.mark.parametrize("pay", [2.0**20, 2.0**-13])  # powers of two, so that no rounding differs
+@pytest.mark.parametrize("name", GENERAL)
+def test_rewards_in_other_units_teach_the_very_same_weights(name, pay, plainly_priced, folder, capsys):
+    assert torch.equal(policy_weights(train_on(name, folder, "priced", {"pay": pay})), plainly_priced(name))
+    assert "warning" not in capsys.readouterr().err
 
 
-def test_rare_odd_rewards_are_warned_of_early(folder, capsys):
-    train_on("dqn", folder, "Harvest", total_steps=1000, reward_scale=1e-3, learning_starts=990)
-    assert "try --reward-scale 0.2" in capsys.readouterr().err
+@pytest.fixture(scope="module")
+def plainly_priced(tmp_path_factory):
+    return functools.cache(
+        lambda name: policy_weights(train_on(name, tmp_path_factory.mktemp(name), "priced"))
+    )
 
 
 @pytest.mark.slow
@@ -155,7 +218,7 @@ def test_ppo_learns_from_a_rare_reward(best, folder):
 @pytest.mark.parametrize(
     ("name", "steps"), [("ddpg", 2000), ("td3", 2000), ("sac", 2000), ("pqn", 10_000), ("ppo", 10_000)]
 )
-@pytest.mark.parametrize("units", [{"unit": 10, "zero": 1000}, {"unit": 1e-9}], ids=str)
+@pytest.mark.parametrize("units", [{"unit": 10, "zero": 1000}, {"zero": UNIX_TIME}, {"unit": 1e-9}], ids=str)
 def test_it_learns_in_other_units(name, steps, units, folder):
     assert final_return(name, folder, "Gauge", units, total_steps=steps) > 4  # chance is 2.5
 

@@ -16,7 +16,6 @@ from plainrun.state import pack, restore
 
 def play(run, copies, steps, seed=0):
     """That many random steps of each copy."""
-    run.log_episodes = mock.Mock()  # it has no folder
     envs, rng = common.Envs(run, copies), np.random.default_rng(seed)
     actions = rng.integers(2, size=(steps, copies))
     if run.spaces.continuous:
@@ -219,3 +218,13 @@ def test_a_non_finite_error_leaves_the_priorities_alone():
     before = comparable(pack(priorities))
     priorities.update(np.arange(2), torch.tensor([torch.nan, torch.inf]))
     assert comparable(pack(priorities)) == before
+
+
+@pytest.mark.parametrize("pay", [1e-4, 1, 1e6])
+def test_replayed_rewards_are_divided_by_the_mean_size_of_those_that_are_not_zero(pay):
+    run = new_run("tiny_envs:Counter")
+    replay, resumed = (common.Replay(run, 8, 1, 0.5, reward_size=common.RewardSize()) for _ in range(2))
+    for step, reward in zip(play(run, 1, 3), [1, 0, -3], strict=True):
+        replay.add(step._replace(reward=np.float32([pay * reward])))
+    saved_and_restored(replay, resumed)
+    np.testing.assert_allclose(resumed.gather(np.arange(3)).reward, [0.5, 0, -1.5], rtol=1e-6)

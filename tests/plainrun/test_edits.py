@@ -1,11 +1,25 @@
 """Edits that people make to their copy of a script work, or stop with a message that names the cause."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
 from editing import edited, train, train_twice
-from mathematics import close, spy
-from support import checkpoint, contents, curves, new_run, read_json, rows, script, walk
+from mathematics import close
+from support import (
+    checkpoint,
+    contents,
+    curves,
+    new_run,
+    outcome,
+    read_json,
+    result,
+    rows,
+    script,
+    steps_on_curves,
+    untimed_rows,
+)
 
 import common
 from plainrun.state import pack, restore
@@ -23,30 +37,37 @@ def before_the_loop(line):
     return f"{UNCHANGED}@@\n     run.start_from(args.init, state, policy=q_network)\n+    {line}\n"
 
 
-def test_a_rebuilt_network_is_the_one_that_is_evaluated_and_saved(tmp_path, monkeypatch):
+def test_a_rebuilt_network_is_the_one_that_is_evaluated_and_saved(tmp_path):
     rebuild = "if run.due(40): state['q_network'] = q_network = QNetwork(run.spaces, args)"
-    mine = edited(after_each_step(rebuild), tmp_path)
-    played = spy(monkeypatch, common, "play")
-    folder = train(mine, tmp_path / "run", eval_episodes=1, keep_every=38)
+    mark = "q_network.best_action = lambda obs, action=int(run.step > 39): torch.tensor([action])"
+    mine = edited(after_each_step(rebuild, f"if run.step in (2, 80): {mark}"), tmp_path)
+    folder = train(mine, tmp_path / "run", env="editing:Toll", num_envs=1, eval_episodes=1, keep_every=38)
     first, latest = checkpoint(folder, "step-38.pt")["policy"], checkpoint(folder)["state"]["q_network"]
     assert not torch.equal(first["net.0.weight"], latest["net.0.weight"])
-    (_, evaluated, _), _ = played[-1]
-    for weights in (checkpoint(folder, "best.pt")["policy"], evaluated.network.state_dict()):
-        torch.testing.assert_close(dict(weights), latest, rtol=0, atol=0)
+    torch.testing.assert_close(dict(checkpoint(folder, "best.pt")["policy"]), latest, rtol=0, atol=0)
+    assert result(folder)["eval_return_mean"] == 1  # which is the action that the latest network takes
 
 
-def test_a_break_is_told_of_stop_early_and_frees_the_folder(tmp_path, capsys):
-    mine = edited(after_each_step("if run.step == 40: break"), tmp_path)
-    for _ in range(2):
-        train(mine, tmp_path / "run")
-        assert "run.stop_early" in capsys.readouterr().err
+def test_a_break_ends_a_run_as_stop_early_does(tmp_path, capsys):
+    flags, folders = {"eval_every": 16, "eval_episodes": 2, "log_every": 16}, []
+    for name, line in ("stopped", "run.stop_early = run.step == 40"), ("left", "if run.step == 40: break"):
+        mine = edited(f"{UNCHANGED}@@\n+        {line}\n     return run.dir\n", tmp_path)
+        folders.append(train(mine, tmp_path / name, **flags))
+    stopped, left = folders
+    assert checkpoint(left)["step"] == result(left)["steps"] == 40 and outcome(left) == outcome(stopped)
+    assert result(left)["eval_return_mean"] == result(stopped)["eval_return_mean"]
+    assert untimed_rows(left / "eval.csv") == untimed_rows(stopped / "eval.csv")
+    assert steps_on_curves(left) == steps_on_curves(stopped) and "warning" not in capsys.readouterr().err
+    before = contents(left)
+    assert contents(train(mine, left, **flags)) == before
 
 
-def test_stop_early_saves_and_evaluates(tmp_path, capsys):
-    mine = edited(after_each_step("run.stop_early = run.step == 40"), tmp_path)
-    folder = train(mine, tmp_path / "run", eval_episodes=1)
-    assert checkpoint(folder)["step"] == read_json(folder / "result.json")["steps"] == 40
-    assert "warning" not in capsys.readouterr().err
+def test_an_exception_saves_nothing_of_its_iteration(tmp_path):
+    mine = edited(after_each_step("if run.step == 40: 1 / 0"), tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        train(mine, tmp_path / "run", checkpoint_every=32)
+    gc.collect()
+    assert checkpoint(tmp_path / "run")["step"] == 32 and not (tmp_path / "run" / "result.json").exists()
 
 
 def test_steps_before_the_loop_are_counted_logged_and_resumed(tmp_path, capsys):
@@ -103,7 +124,12 @@ def split_up(tmp_path):
 def test_modules_beside_the_script_are_saved_and_hashed(split_up, tmp_path):
     first = train(split_up, tmp_path / "first", total_steps=2)
     saved = {path.relative_to(first / "source").as_posix() for path in contents(first / "source")}
-    assert saved == {"mine.py", "common.py", "nets.py", "parts/layers.py"}
+    own = {name for name in saved if not name.startswith("plainrun/")} - {
+        "editing.py",
+        "support.py",
+        "tiny_envs.py",
+    }
+    assert own == {"mine.py", "common.py", "nets.py", "parts/layers.py"}
 
     hashes = [read_json(first / "config.json")["source_hash"]]
     for name in ("unused.py", "parts/layers.py"):
@@ -121,14 +147,24 @@ def test_an_edit_is_not_passed_off_as_trained_by_a_finished_folder(tmp_path, cap
     assert "code has changed" in message and "nothing was trained" in message and contents(folder) == before
 
 
-@pytest.mark.parametrize("name", ["ppo", "ppo_lstm"])
-def test_the_logged_kl_and_clip_fraction_cover_the_whole_update(name, folder, monkeypatch):
-    calls = spy(monkeypatch, script(name), "clipped_policy_loss")
-    charted = curves(walk(name, folder, total_steps=16, lr=0.1, clip=0.05))
-    ratio = torch.cat([ratio.detach().flatten() for (ratio, *_), _ in calls])
-    assert len(calls) == 4
+def test_the_logged_kl_and_clip_fraction_cover_the_whole_update(tmp_path):
+    line = "            policy_loss = clipped_policy_loss(ratio, advantage[batch], args.clip)"
+    mine = edited(f"--- algos/ppo.py\n@@\n {line}\n+            SEEN.append(ratio.detach())\n", tmp_path)
+    mine.SEEN = []
+    charted = curves(train(mine, tmp_path / "run", total_steps=16, lr=0.1, clip=0.05))
+    ratio = torch.cat(mine.SEEN)
+    assert len(ratio) == 2 * 16
     assert close((ratio - 1 - ratio.log()).mean(), charted["losses/approx_kl"][0][1])
     assert 0 < ((ratio - 1).abs() > 0.05).float().mean() == charted["losses/clip_fraction"][0][1]
+
+
+def test_an_unfinished_run_goes_on_with_edited_code_and_keeps_the_original(tmp_path, capsys):
+    folder = train(edited(UNCHANGED, tmp_path), tmp_path / "run", total_steps=8)
+    before = contents(folder / "source"), read_json(folder / "config.json")["source_hash"]
+    mine = edited(after_each_step("pass"), tmp_path)
+    mine.train(mine.Args(resume=folder, env="editing:Costly", total_steps=16))
+    assert "code has changed" in capsys.readouterr().err and checkpoint(folder)["step"] == 16
+    assert (contents(folder / "source"), read_json(folder / "config.json")["source_hash"]) == before
 
 
 @pytest.mark.parametrize("name", ["ppo", "bc"])

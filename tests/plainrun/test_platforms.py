@@ -1,6 +1,5 @@
 """What differs on other systems, played by mocks: file locks, consoles and a Mac's GPU."""
 
-import ast
 import errno
 import io
 import sys
@@ -8,7 +7,8 @@ from unittest import mock
 
 import pytest
 import support
-from support import ROOT, SCRIPTS, checkpoint, crash_at, outcome, typed_walk, walk
+import torch
+from support import SCRIPTS, checkpoint, crash_at, outcome, typed_walk, walk
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP], ids=errno.errorcode.get)
@@ -34,11 +34,11 @@ def test_a_path_that_the_console_cannot_encode_is_escaped(name, tmp_path, monkey
     )
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_no_script_forces_foreach_which_mps_lacks(name):
-    nodes = ast.walk(ast.parse((ROOT / "algos" / f"{name}.py").read_text()))
-    clips = [node for node in nodes if isinstance(node, ast.Call) and "clip_grad" in ast.unparse(node.func)]
-    assert not [ast.unparse(call) for call in clips if "foreach" in ast.unparse(call)]
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if "max_grad_norm" in support.fields(name)])
+def test_gradients_are_clipped_on_a_device_without_foreach_kernels(name, folder, monkeypatch):
+    for check in ("_has_foreach_support", "_device_has_foreach_support"):  # as on a Mac's GPU
+        monkeypatch.setattr(torch.nn.utils.clip_grad, check, lambda *_: False)
+    assert checkpoint(walk(name, folder, total_steps=32, max_grad_norm=0.5))["step"] >= 32
 
 
 def test_a_run_needs_no_console(folder, monkeypatch):

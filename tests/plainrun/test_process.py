@@ -25,7 +25,6 @@ import torch
 from support import ROOT, SCRIPTS, checkpoint, outcome, sampled, tiny_env, typed_walk, walk
 
 import common
-from plainrun.policies import play
 
 # Children are forked from a server that has done the imports, which would otherwise take seconds each time.
 processes = multiprocessing.get_context("forkserver")
@@ -124,15 +123,14 @@ def test_sighup_stays_ignored_under_nohup(folder):
 
 def send_in_evaluation(count, number):
     """From now on, the `count`th evaluation gets this signal. If it goes on, the status is 99."""
-    play, calls = play, itertools.count(1)
+    calls = itertools.count(1)
 
-    def signalled(*args):
+    def signalled(policy):  # each evaluation has one episode, which starts by resetting the policy
         if next(calls) == count:
             send(number)
             os._exit(99)
-        return play(*args)
 
-    mock.patch.object(common, "play", signalled).start()
+    mock.patch.object(common.Policy, "reset", signalled).start()
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -signal.SIGKILL)])
@@ -244,10 +242,12 @@ def test_a_terminal_gets_a_bar_with_return_speed_and_time_left(folder):
     assert "step 96 of 96" not in output and f"Saved in {folder}" in output
 
 
-def test_a_script_and_common_work_alone_in_an_empty_folder(tmp_path):
-    for path in (ROOT / "algos" / "ppo.py", common.__file__, ROOT / "tests" / "tiny_envs.py"):
-        shutil.copy(path, tmp_path)
-    program = [sys.executable, "-E", "ppo.py", *typed_walk("ppo", "run")]
-    done = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True, check=False)
+def test_a_runs_source_folder_repeats_it_with_nothing_of_ours_installed(tmp_path):
+    here = walk("ppo", tmp_path / "here")
+    source = shutil.copytree(here / "source", tmp_path / "elsewhere" / "source")
+    libraries = [path for path in sys.path if path.endswith("site-packages")]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(libraries)}  # -S leaves out an editable install
+    program = [sys.executable, "-S", "ppo.py", *typed_walk("ppo", "run")]
+    done = subprocess.run(program, cwd=source, env=variables, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "") and "evaluate.py" not in done.stdout
-    assert outcome(tmp_path / "run") == outcome(walk("ppo", tmp_path / "here"))
+    assert outcome(source / "run") == outcome(here)

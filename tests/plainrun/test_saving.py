@@ -1,6 +1,7 @@
 """When a run saves: before it evaluates, and by default no more often than it can afford."""
 
 import itertools
+import time
 from unittest import mock
 
 import pytest
@@ -8,8 +9,6 @@ import support
 import torch
 from support import checkpoint, command, outcome, read_json, resume, typed_walk, untimed_rows, walk
 from tiny_envs import Walk
-
-import common
 
 
 def only_once():
@@ -51,7 +50,7 @@ class Clock:
                 self.saved_steps.append(content["step"])
             save(content, file)
 
-        monkeypatch.setattr(common.time, "perf_counter", lambda: self.now)
+        monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         monkeypatch.setattr(Walk, "step", slow_step)
         monkeypatch.setattr(torch, "save", slow_save)
         monkeypatch.setattr(support.script("dqn").Args, "checkpoint_every", 10)  # the default, scaled down
@@ -89,6 +88,6 @@ def test_a_run_whose_saves_were_skipped_resumes_to_the_same_evaluations_and_best
 
 def test_a_fault_in_an_evaluation_saves_whatever_that_costs(folder, monkeypatch):
     Clock(monkeypatch, lambda step: 1000)
-    with mock.patch.object(common, "play", side_effect=support.Crash), pytest.raises(support.Crash):
-        walk("dqn", folder, **LONG, eval_every=50, eval_episodes=1)
+    with pytest.raises(TypeError, match="a fault in the environment"):
+        walk("dqn", folder, **LONG, eval_every=50, eval_episodes=1, eval_env_kwargs={"broken": "error"})
     assert checkpoint(folder)["step"] == 50

@@ -1,6 +1,7 @@
 """--init starts a new run from another's networks and normalisers."""
 
 import functools
+import re
 import shutil
 
 import pytest
@@ -47,7 +48,11 @@ def test_a_folder_gives_every_network_and_says_so(name, trained, folder, capsys)
 
     names = loaded_names(capsys.readouterr().err)
     assert {key for key, item in source["state"].items() if is_network(item)} <= set(names)
-    assert all(without_sums(new["state"][key]) == without_sums(source["state"][key]) for key in names)
+    for key in names:
+        ours, theirs = (saved["state"][key] for saved in (new, source))
+        if "reward_size" in ours:  # of a replay, only the rewards' unit
+            ours, theirs = ours["reward_size"], theirs["reward_size"]
+        assert without_sums(ours) == without_sums(theirs), key
     assert not any(item["state"] for key, item in new["state"].items() if "optimizer" in key)
     assert contents(trained(name)) == before
 
@@ -132,3 +137,16 @@ def test_the_advice_for_a_damaged_last_pt_works(trained, tmp_path, capsys):
     assert "best.pt" in advice and "--init" in advice
     new, best = started("ppo", tmp_path / "new", init=damaged / "best.pt"), checkpoint(damaged, "best.pt")
     torch.testing.assert_close(new["policy"], best["policy"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["ppo", "td3"])
+def test_a_clone_is_refused_for_its_network_and_no_flag_is_blamed(name, tmp_path, capsys):
+    env = support.tiny_env(name)
+    clone = walk("bc", tmp_path / "clone", **env)
+    message = refusal(capsys, name, *typed_walk(name, tmp_path / "new", init=clone))
+    assert "clone" in message.splitlines()[1] and "--" not in message.splitlines()[1]
+
+
+def test_of_the_flags_that_differ_only_those_that_shape_the_networks_are_blamed(trained, folder, capsys):
+    flags = typed_walk("ppo", folder, init=trained("ppo"), hidden=(9,), epochs=1, batch_size=4, lr=0.1)
+    assert re.findall("--[a-z-]+", refusal(capsys, "ppo", *flags).splitlines()[1]) == ["--hidden"]

@@ -5,7 +5,7 @@ import re
 import pytest
 from awkward_envs import HARMLESS, MISREAD, RESET_FAULTS, STEP_FAULTS
 from awkward_runs import GENERAL, awkward, train_on
-from support import checkpoint, crash_at, outcome, refusal, resume, sampled, tiny_flags, train, words
+from support import checkpoint, crash_at, outcome, refusal, resume, sampled, script, tiny_flags, train, words
 
 import common
 from algos import td3
@@ -101,23 +101,20 @@ def test_a_misspelled_environment_gets_the_spelling(env, advice, refused):
     assert advice in refused("ppo", env=env)
 
 
-@pytest.mark.parametrize(
-    ("name", "observations", "actions"),
-    [
-        ("sac", "channels_last", "box"),
-        ("sac", "channels_last", "discrete"),
-        ("a2c", "grey", "discrete"),
-        ("dqn", "box", "multi_discrete"),
-        ("td3", "box", "unbounded"),
-        ("dqn", "box", "box"),
-    ],
-)
-def test_every_script_that_advice_names_takes_the_environment(name, observations, actions, refused, tmp_path):
+def accepts(name, flags):
+    try:
+        script(name).train(script(name).Args(**tiny_flags(name, **flags, dry_run=True)))
+    except (SystemExit, common.BadInput) as ending:
+        return isinstance(ending, SystemExit)
+
+
+@pytest.mark.parametrize("observations", ["box", "channels_last"])
+@pytest.mark.parametrize("actions", ["discrete", "box", "unbounded", "multi_discrete", "multi_binary"])
+def test_advice_names_exactly_the_scripts_that_take_the_environment(observations, actions, refused):
     flags = {"env": "tiny_envs:Spaced", "env_kwargs": {"observations": observations, "actions": actions}}
-    advised = re.findall(r"(\w+)\.py", refused(name, **flags).split(" use ")[1])
-    assert advised
-    for other in advised:
-        assert checkpoint(train(other, tmp_path / other, **flags, total_steps=1))["step"] >= 1
+    takers = [name for name in GENERAL if accepts(name, flags)]
+    other = next(name for name in GENERAL if name not in takers)
+    assert re.findall(r"(\w+)\.py", refused(other, **flags).split("use ")[-1]) == takers
 
 
 @pytest.mark.parametrize(
@@ -138,6 +135,7 @@ def test_the_first_line_says_what_the_network_sees_and_does(
     assert output.err == ""
 
 
-def test_a_large_image_in_a_dict_is_warned_of(folder, capsys):
-    train_on("ppo", folder, "Shows", {"case": "a camera in a Dict"}, total_steps=16)
-    assert capsys.readouterr().err.count("flattened") == 1
+@pytest.mark.parametrize(("name", "warnings"), [("ppo", 0), ("a2c", 1)])
+def test_only_a_script_without_convolutions_flattens_a_large_image_in_a_dict(name, warnings, folder, capsys):
+    train_on(name, folder, "Shows", {"case": "a camera in a Dict"}, total_steps=16)
+    assert capsys.readouterr().err.count("flattened") == warnings

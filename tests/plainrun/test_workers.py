@@ -1,7 +1,6 @@
 """--parallel-envs: the same run as without it, and workers that neither hide a fault nor outlive the run."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -25,16 +24,13 @@ from support import (
     words,
 )
 
-START_METHODS = ["fork", pytest.param("spawn", marks=pytest.mark.slow)]
-
 
 @pytest.fixture(autouse=True)
-def no_worker_is_left():
-    before = set(multiprocessing.active_children())
+def no_worker_is_left(monkeypatch):
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
     yield
-    for worker in set(multiprocessing.active_children()) - before:
-        worker.join(10)
-        assert not worker.is_alive()
+    assert all(process.poll() is not None for process in started)
 
 
 @pytest.fixture
@@ -48,7 +44,7 @@ def watched(notes, **flags):
 
 
 @pytest.fixture
-def launch(tmp_path, notes, folder):
+def launch(notes, folder):
     """Starts ppo.py as a real command, in a process group of its own, and waits until both workers step."""
     with contextlib.ExitStack() as cleanup:
 
@@ -56,16 +52,13 @@ def launch(tmp_path, notes, folder):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
-        def start(method, total_steps):
-            choice = f"import multiprocessing\nmultiprocessing.set_start_method({method!r}, force=True)"
-            (tmp_path / "sitecustomize.py").write_text(choice)
+        def start(total_steps):
             flags = tiny_flags(
                 "ppo", run_dir=folder, parallel_envs=True, **watched(notes, total_steps=total_steps)
             )
             process = subprocess.Popen(
                 [sys.executable, ROOT / "algos" / "ppo.py", *words(flags)],
                 cwd=ROOT / "tests",
-                env=os.environ | {"PYTHONPATH": str(tmp_path)},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
@@ -73,7 +66,7 @@ def launch(tmp_path, notes, folder):
             )
             cleanup.enter_context(process)
             cleanup.callback(kill_group, process)
-            while len(os.listdir(notes)) < 3 and process.poll() is None:  # the parent checks one step itself
+            while len(os.listdir(notes)) < 2 and process.poll() is None:
                 time.sleep(0.05)
             return process
 
@@ -85,16 +78,14 @@ def output_of(process):
     return process.communicate(timeout=120)[0]
 
 
-@sampled(GENERAL)
+@sampled(GENERAL, quick=["ppo"])
 def test_weights_and_episodes_are_the_same_as_in_one_process(name, tmp_path):
     assert outcome(walk(name, tmp_path / "apart", parallel_envs=True)) == outcome(
         walk(name, tmp_path / "here")
     )
 
 
-@pytest.mark.parametrize(
-    ("env", "flags"), [("Doors", {"action_mask": True}), ("film", {"total_steps": 24}), ("Dice", {})]
-)
+@pytest.mark.parametrize(("env", "flags"), [("Doors", {}), ("film", {"total_steps": 24}), ("Dice", {})])
 def test_so_they_are_with_masks_images_and_numpys_global_generator(env, flags, tmp_path):
     apart, here = (
         train_on("dqn", tmp_path / str(on), env, **flags, parallel_envs=on) for on in (True, False)
@@ -109,12 +100,12 @@ def test_pythons_global_generator_follows_the_seed_in_workers(tmp_path):
     assert outcome(first) == outcome(second)
 
 
-def test_each_copy_steps_in_a_process_of_its_own(notes, folder):
+def test_each_copy_steps_in_a_process_of_its_own_that_has_no_torch(notes, folder):
     train("ppo", folder, parallel_envs=True, **watched(notes, num_envs=3))
-    assert len(set(os.listdir(notes)) - {str(os.getpid())}) == 3
+    assert [note.read_text() for note in notes.iterdir()] == ["False"] * 3
 
 
-@pytest.mark.parametrize(("before", "after"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize(("before", "after"), [(True, False), (False, True)])
 def test_resume_is_exact_and_may_switch_it(before, after, tmp_path):
     crash_at(48, "dqn", tmp_path / "cut", parallel_envs=before, checkpoint_every=48)
     assert outcome(resume("dqn", tmp_path / "cut", parallel_envs=after)) == outcome(
@@ -122,7 +113,6 @@ def test_resume_is_exact_and_may_switch_it(before, after, tmp_path):
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*ERROR")
 def test_a_workers_exception_shows_its_traceback_and_leaves_the_last_good_checkpoint(tmp_path):
     flags = {"checkpoint_every": 32, "anneal_lr": False}
     with pytest.raises(RuntimeError, match="a fault in the environment") as caught:
@@ -138,36 +128,22 @@ def test_a_workers_exception_shows_its_traceback_and_leaves_the_last_good_checkp
     assert outcome(tmp_path / "cut") == good
 
 
-@pytest.mark.filterwarnings("ignore:.*ERROR")
 def test_bad_input_in_a_worker_is_still_bad_input(folder, capsys):
-    flags = tiny_flags("ppo", run_dir=folder, action_mask=True, **awkward("ppo", "Doors", locked_at=3))
+    flags = tiny_flags("ppo", run_dir=folder, **awkward("ppo", "Doors", locked_at=3))
     assert "mask is empty" in refusal(capsys, "ppo", *words(flags), "--parallel-envs")
 
 
-@pytest.mark.filterwarnings("ignore:.*pending call")
 def test_a_worker_that_dies_stops_the_run_with_a_message(notes, folder, capsys):
     flags = tiny_flags("ppo", run_dir=folder, **awkward("ppo", "Watched", notes=str(notes), dies=True))
     assert command("ppo", *words(flags), "--parallel-envs") == 1
     assert "process died" in capsys.readouterr().err
 
 
-def test_it_works_as_a_command_whose_workers_are_spawned(launch, notes, folder, tmp_path):
-    process = launch("spawn", total_steps=96)
-    output = output_of(process)
-    assert process.returncode == 0, output
-    assert sorted(note.read_text() for note in notes.iterdir()) == [
-        "SpawnProcess",
-        "SpawnProcess",
-        "_MainProcess",
-    ]
-    assert outcome(folder) == outcome(train("ppo", tmp_path / "here", **watched(notes)))
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("method", START_METHODS)
-def test_a_signal_to_the_whole_group_still_saves(method, number, launch, notes, folder, tmp_path):
-    process = launch(method, total_steps=10**9)
-    os.killpg(process.pid, number)
+def test_a_signal_to_the_run_and_its_workers_still_saves(number, launch, notes, folder, tmp_path):
+    process = launch(total_steps=10**9)
+    for pid in [*map(int, os.listdir(notes)), process.pid]:  # as a cluster's scheduler sends it
+        os.kill(pid, number)
     output = output_of(process)
     assert process.returncode == 128 + number and "Traceback" not in output, output
     step = checkpoint(folder)["step"]
@@ -176,9 +152,8 @@ def test_a_signal_to_the_whole_group_still_saves(method, number, launch, notes, 
     )
 
 
-@pytest.mark.parametrize("method", START_METHODS)
-def test_no_worker_outlives_kill_9(method, launch):
-    process = launch(method, total_steps=10**9)
+def test_no_worker_outlives_kill_9(launch):
+    process = launch(total_steps=10**9)
     process.kill()
     output_of(process)
     assert process.returncode == -signal.SIGKILL
