@@ -218,14 +218,17 @@ def trunk(spaces: Spaces, convolutions: Callable[[Camera], list[nn.Module]]) -> 
 
 
 class RewardNormalizer(nn.Module):
-    """Divides rewards by the running spread of their discounted sum, so that values stay near unit size."""
+    """Divides rewards by the running spread of their discounted sum, so that values stay near unit size.
+
+    It divides by more if a reward so far would pass 10, or a discounted sum would pass `max_return`.
+    """
 
     discounted_sum: Tensor
     largest: Tensor
 
-    def __init__(self, num_envs: int, gamma: float, enabled: bool = True) -> None:
+    def __init__(self, num_envs: int, gamma: float, enabled: bool = True, max_return: float = math.inf):
         super().__init__()
-        self.gamma, self.moments = gamma, Normalizer(1, enabled)
+        self.gamma, self.max_return, self.moments = gamma, max_return, Normalizer(1, enabled)
         self.register_buffer("discounted_sum", torch.zeros(num_envs))
         self.register_buffer("largest", torch.tensor(0.0))
 
@@ -237,12 +240,13 @@ class RewardNormalizer(nn.Module):
         self.largest.clamp_(min=float(np.abs(sums).max()))
         for t, continues in enumerate(age.numpy(force=True) > 0):
             carry = sums[t] = sums[t] + self.gamma * carry * continues
+        self.largest.clamp_(min=10 * float(np.abs(sums).max()) / self.max_return)
         self.discounted_sum = torch.from_numpy(carry)
         self.moments.update(torch.from_numpy(sums))
         return self.scale(reward)
 
     def scale(self, reward: Tensor) -> Tensor:
-        """For rewards that have been counted already. None passes 10, yet unlike clipping it keeps order."""
+        """For rewards that have been counted already. Unlike clipping, it keeps their order."""
         if not self.moments.enabled:
             return reward
         return reward / (max(float(self.moments.variance) ** 0.5, float(self.largest) / 10) or 1)
@@ -395,8 +399,10 @@ class Replay:
             "terminated": (np.bool_, ()),
             "age": (np.int64, ()),
         }
-        require_memory(self.slots * sum(np.dtype(kind).itemsize for kind in layout.values()))
-        self.arrays = {name: np.zeros(self.slots, kind) for name, kind in layout.items()}
+        rows = dict.fromkeys(layout, self.slots)
+        rows["frame"] = min(self.slots, run.args.total_steps + 2 * num_envs)  # all that a short run can fill
+        require_memory(sum(rows[name] * np.dtype(kind).itemsize for name, kind in layout.items()))
+        self.arrays = {name: np.zeros(rows[name], kind) for name, kind in layout.items()}
         self.extras: dict[str, Array] = {}
         self.finals: dict[int, Array] = {}
         self.added = 0
@@ -404,8 +410,13 @@ class Replay:
     def __len__(self) -> int:
         return min(self.added, self.capacity)
 
+    def make_room(self, frames: int) -> None:
+        while len(frame := self.arrays["frame"]) < min(frames, self.slots):
+            self.arrays["frame"] = np.concatenate([frame, np.zeros_like(frame[: self.slots - len(frame)])])
+
     def add(self, step: Transition[Array], **extras: Any) -> None:
         """`extras` are a script's own fields, each [copies, ...], which `extra` gives back."""
+        self.make_room(self.added + 2 * self.num_envs)
         arrays, frame = self.arrays, self.arrays["frame"]
         start, next_start = self.added % self.slots, (self.added + self.num_envs) % self.slots
         here, ahead = slice(start, start + self.num_envs), slice(next_start, next_start + self.num_envs)
@@ -474,6 +485,7 @@ class Replay:
         return filled | finals | {"extras": extras, "added": self.added, "reward_size": self.reward_size}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.make_room(len(state["frame"]))
         for name, array in self.arrays.items():
             array[: len(state[name])] = state[name].numpy()
         for name, saved in state["extras"].items():

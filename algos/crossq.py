@@ -13,9 +13,9 @@ and Simplicity", https://arxiv.org/abs/1902.05605
     python algos/crossq.py --env Pendulum-v1
     python algos/crossq.py --env HalfCheetah-v4 --preset mujoco
 
-Departures from the paper: the temperature's loss has log alpha where the authors' code has alpha, and shares
-the actor's optimiser; entropy is measured where actions span -1 to 1. With --n-step above 1, only the last
-step's entropy counts.
+Departures from the paper: rewards are normalised; the temperature's loss has log alpha where the authors'
+code has alpha, and shares the actor's optimiser; entropy is measured where actions span -1 to 1. With
+--n-step above 1, only the last step's entropy counts.
 """
 
 import math
@@ -45,12 +45,12 @@ class Args(common.RunArgs):
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
     train_every: common.Size = 1  # steps between rounds of learning
-    gradient_steps: common.Size = 1  # updates in a round
+    gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the actor's hidden layers
-    critic_hidden: common.Sizes = (128, 128)  # and of the critics'
+    critic_hidden: common.Sizes = (128, 128)  # widths of the critics' hidden layers
     lr: common.NonNegative = 1e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 1e-3  # the critic's
+    critic_lr: common.NonNegative = 1e-3  # the critic's learning rate
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 1  # rewards in a target before it bootstraps
     adam_beta1: common.Fraction = 0.5  # the optimisers' momentum
@@ -58,8 +58,8 @@ class Args(common.RunArgs):
     renorm_momentum: common.Fraction = 0.01  # how far the running statistics move with each batch
     renorm_after: common.Count = 5_000  # batches of plain batch normalisation before renormalisation starts
     alpha: common.Positive = 1.0  # the temperature at first
-    learn_alpha: bool = True  # tune it to hold the entropy at its target
-    target_entropy: common.Real = -1.0  # for each dimension of the action
+    learn_alpha: bool = True  # tune the temperature to hold the entropy at its target
+    target_entropy: common.Real = -1.0  # the entropy to hold, for each dimension of the action
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones

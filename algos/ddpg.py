@@ -13,9 +13,10 @@ https://arxiv.org/abs/1509.02971
     python algos/ddpg.py --env Pendulum-v1
     python algos/ddpg.py --env HalfCheetah-v4 --preset mujoco
 
-Departures from the paper: observations are normalised by running moments, in place of batch normalisation,
-and the preset has neither; the action joins the critic at its first layer; last layers start as the others
-do, not near 0; a run starts with random actions; a time limit bootstraps.
+Departures from the paper: rewards are divided by their mean size, and observations normalised by running
+moments, in place of batch normalisation, and the preset has none of these; the action joins the critic at its
+first layer; last layers start as the others do, not near 0; a run starts with random actions; a time limit
+bootstraps.
 """
 
 import copy
@@ -43,17 +44,17 @@ class Args(common.RunArgs):
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
     train_every: common.Size = 1  # steps between rounds of learning
-    gradient_steps: common.Size = 1  # updates in a round
+    gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 2e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 4e-3  # the critic's
+    critic_lr: common.NonNegative = 4e-3  # the critic's learning rate
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 1  # rewards in a target before it bootstraps
     tau: common.Fraction = 0.03  # how far the target networks move at each of their updates
     critic_weight_decay: common.NonNegative = 0.0  # L2 penalty on the critic's weights
-    noise: Literal["gaussian", "ou"] = "gaussian"  # independent at each step, or Ornstein-Uhlenbeck
-    noise_std: common.NonNegative = 0.1  # of each step's new noise, where actions span -1 to 1
+    noise: Literal["gaussian", "ou"] = "gaussian"  # exploration: independent, or Ornstein-Uhlenbeck
+    noise_std: common.NonNegative = 0.1  # spread of each step's new noise, where actions span -1 to 1
     ou_theta: common.Fraction = 0.15  # share of Ornstein-Uhlenbeck noise that fades at each step
     normalize_obs: bool = True  # standardise observations by their running moments
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero

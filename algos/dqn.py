@@ -15,9 +15,10 @@ Mnih et al., 2015, "Human-level control through deep reinforcement learning", Na
 
 Three of the extensions are on by default: plain DQN is --no-double-q --no-dueling --n-step 1.
 
-Departures from the paper: vector observations are normalised, and the target network shares the live
-normaliser, so its targets do not quite hold still; epsilon falls from the first step; evaluation is greedy;
-RMSprop's eps is outside the root; a time limit bootstraps; the two dueling streams share their hidden layers.
+Departures from the paper: rewards are divided by their mean size; vector observations are normalised, and the
+target network shares the live normaliser, so its targets do not quite hold still; epsilon falls from the
+first step; evaluation is greedy; RMSprop's eps is outside the root; a time limit bootstraps; the two dueling
+streams share their hidden layers.
 """
 
 import copy
@@ -43,22 +44,22 @@ class Args(common.RunArgs):
     total_steps: common.Size = 50_000  # environment steps, summed over all copies
     num_envs: common.Size = 8  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
-    buffer_size: common.Size = 20_000  # transitions kept for replay
+    buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 1_000  # steps before the first update
     train_every: common.Size = 4  # steps between rounds of learning
-    gradient_steps: common.Size = 1  # updates in a round
+    gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 4e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
-    optimizer: common.OptimizerName = "adam"  # the paper's is RMSprop
-    optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON: momentum, betas, eps and so on
+    optimizer: common.OptimizerName = "adam"  # the update rule; the paper's is RMSprop
+    optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON for the optimiser, such as momentum
     gamma: common.Fraction = 0.99  # discount
     target_every: common.Size = 100  # steps between updates of the target network
-    tau: common.Fraction = 1.0  # how far each of those moves it; 1 copies the weights
+    tau: common.Fraction = 1.0  # how far each update moves the target network; 1 copies the weights
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
-    epsilon_end: common.Fraction = 0.02  # and once it has fallen
-    exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
+    epsilon_end: common.Fraction = 0.02  # chance of a random action once that has finished falling
+    exploration_fraction: common.Fraction = 0.2  # share of the run over which epsilon falls
     huber: bool = False  # let the loss grow only linearly once an error passes 1
     double_q: bool = True  # the online network picks the next action (van Hasselt et al., 2016)
     dueling: bool = True  # learn a state value and advantages (Wang et al., 2016)

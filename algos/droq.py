@@ -13,9 +13,9 @@ https://arxiv.org/abs/2110.02034
     python algos/droq.py --env Pendulum-v1
     python algos/droq.py --env HalfCheetah-v4 --preset mujoco
 
-Departures from the paper: observations are normalised; the entropy target follows the action's size, where
-the authors' code has one for each task; entropy is measured where actions span -1 to 1. With --n-step above
-1, only the last step's entropy counts.
+Departures from the paper: observations and rewards are normalised; the entropy target follows the action's
+size, where the authors' code has one for each task; entropy is measured where actions span -1 to 1. With
+--n-step above 1, only the last step's entropy counts.
 """
 
 import copy
@@ -49,13 +49,13 @@ class Args(common.RunArgs):
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     dropout: common.Fraction = 0.01  # chance of dropping each hidden unit of a critic
     lr: common.NonNegative = 2e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 4e-3  # the critic's
+    critic_lr: common.NonNegative = 4e-3  # the critic's learning rate
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 1  # rewards in a target before it bootstraps
     tau: common.Fraction = 0.03  # how far the target networks move at each of their updates
     alpha: common.Positive = 1.0  # the temperature at first
-    learn_alpha: bool = True  # tune it to hold the entropy at its target
-    target_entropy: common.Real = -1.0  # for each dimension of the action
+    learn_alpha: bool = True  # tune the temperature to hold the entropy at its target
+    target_entropy: common.Real = -1.0  # the entropy to hold, for each dimension of the action
     normalize_obs: bool = True  # standardise by running moments
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs

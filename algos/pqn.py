@@ -50,8 +50,8 @@ class Args(common.RunArgs):
     q_lambda: common.Fraction = 0.8  # 0 for one-step targets, 1 for the rollout's own returns
     max_grad_norm: common.Positive = 10.0  # longer gradients are scaled down to this norm
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
-    epsilon_end: common.Fraction = 0.1  # and once it has fallen
-    exploration_fraction: common.Fraction = 0.4  # share of the run over which it falls
+    epsilon_end: common.Fraction = 0.1  # chance of a random action once that has finished falling
+    exploration_fraction: common.Fraction = 0.4  # share of the run over which epsilon falls
     normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs

@@ -16,8 +16,8 @@ https://arxiv.org/abs/1710.02298
 Plain C51 is --no-noisy --no-double-q --no-dueling --no-prioritized --n-step 1.
 
 Departures from the paper: a run starts with random actions; gradients are not clipped; evaluation has no
-noise; vector observations are normalised; a time limit bootstraps; the two dueling streams share their
-hidden layers.
+noise; vector observations and rewards are normalised; a time limit bootstraps; the two dueling streams share
+their hidden layers.
 """
 
 import copy
@@ -44,26 +44,26 @@ class Args(common.RunArgs):
     total_steps: common.Size = 80_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
-    buffer_size: common.Size = 20_000  # transitions kept for replay
+    buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 3_000  # steps before the first update
     train_every: common.Size = 16  # steps between rounds of learning
-    gradient_steps: common.Size = 1  # updates in a round
+    gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 64  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 4e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
     target_every: common.Size = 400  # steps between updates of the target network
-    tau: common.Fraction = 1.0  # how far each of those moves it; 1 copies the weights
+    tau: common.Fraction = 1.0  # how far each update moves the target network; 1 copies the weights
     distributional: bool = True  # learn distributions of returns (Bellemare et al., 2017), not means
     atoms: common.Size = 51  # points in the support
-    v_min: common.Real = -100.0  # the lowest discounted return in the support
-    v_max: common.Real = 100.0  # and the highest
+    v_min: common.Real = -100.0  # the lowest discounted return in the support, after rewards are scaled
+    v_max: common.Real = 100.0  # the highest discounted return in the support
     noisy: bool = True  # explore with noisy layers (Fortunato et al., 2018), not epsilon-greedily
-    noise_std: common.NonNegative = 0.5  # their initial spread, before division by the root of the fan-in
+    noise_std: common.NonNegative = 0.5  # noisy layers' first spread, times the root of their fan-in
     epsilon_start: common.Fraction = 1.0  # without noisy layers, the chance of a random action at first
-    epsilon_end: common.Fraction = 0.02  # and once it has fallen
-    exploration_fraction: common.Fraction = 0.2  # share of the run over which it falls
+    epsilon_end: common.Fraction = 0.02  # chance of a random action once that has finished falling
+    exploration_fraction: common.Fraction = 0.2  # share of the run over which epsilon falls
     double_q: bool = True  # the online network picks the next action (van Hasselt et al., 2016)
     dueling: bool = True  # learn a state value and advantages (Wang et al., 2016)
     n_step: common.Size = 5  # rewards in a target before it bootstraps

@@ -15,8 +15,9 @@ Christodoulou, 2019, "Soft Actor-Critic for Discrete Action Settings", https://a
     python algos/sac_discrete.py --env Pendulum-v1 --action-bins 5
     python algos/sac_discrete.py --env BreakoutNoFrameskip-v4 --preset atari
 
-Departures from the paper: vector observations are normalised; the temperature's loss has log alpha in place
-of alpha; layers start as torch starts them. With --n-step above 1, only the last step's entropy counts.
+Departures from the paper: vector observations and rewards are normalised; the temperature's loss has log
+alpha in place of alpha; layers start as torch starts them. With --n-step above 1, only the last step's
+entropy counts.
 """
 
 import copy
@@ -46,18 +47,18 @@ class Args(common.RunArgs):
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 1_000  # steps of random actions before the first update
     train_every: common.Size = 8  # steps between rounds of learning
-    gradient_steps: common.Size = 1  # updates in a round
+    gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 2e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 4e-3  # the critic's
+    critic_lr: common.NonNegative = 4e-3  # the critic's learning rate
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 3  # rewards in a target before it bootstraps
     target_every: common.Size = 8  # steps between updates of the target networks
     tau: common.Fraction = 0.03  # how far the target networks move at each of their updates
     alpha: common.Positive = 1.0  # the temperature at first
-    learn_alpha: bool = True  # tune it to hold the entropy at its target
-    target_entropy: common.Fraction = 0.5  # as a share of a uniform policy's
+    learn_alpha: bool = True  # tune the temperature to hold the entropy at its target
+    target_entropy: common.Fraction = 0.5  # the entropy to hold, as a share of a uniform policy's
     normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs

@@ -13,8 +13,8 @@ https://arxiv.org/abs/1802.09477
     python algos/td3.py --env Pendulum-v1
     python algos/td3.py --env HalfCheetah-v4 --preset mujoco
 
-Departures from the paper: observations are normalised; the critics' losses are averaged, not summed, which
-Adam does not notice.
+Departures from the paper: observations and rewards are normalised; the critics' losses are averaged, not
+summed, which Adam does not notice.
 """
 
 import copy
@@ -42,20 +42,20 @@ class Args(common.RunArgs):
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
     train_every: common.Size = 1  # steps between rounds of learning
-    gradient_steps: common.Size = 1  # updates in a round
+    gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 2e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 4e-3  # the critic's
+    critic_lr: common.NonNegative = 4e-3  # the critic's learning rate
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 1  # rewards in a target before it bootstraps
     tau: common.Fraction = 0.03  # how far the target networks move at each of their updates
     critic_weight_decay: common.NonNegative = 0.0  # L2 penalty on the critic's weights
     noise: Literal["gaussian", "ou"] = "gaussian"  # independent at each step, or Ornstein-Uhlenbeck
-    noise_std: common.NonNegative = 0.1  # of each step's new noise, where actions span -1 to 1
+    noise_std: common.NonNegative = 0.1  # spread of each step's new noise, where actions span -1 to 1
     ou_theta: common.Fraction = 0.15  # share of Ornstein-Uhlenbeck noise that fades at each step
-    target_noise_std: common.NonNegative = 0.2  # of the noise on target actions
-    target_noise_clip: common.NonNegative = 0.5  # its largest size
+    target_noise_std: common.NonNegative = 0.2  # spread of the noise on target actions
+    target_noise_clip: common.NonNegative = 0.5  # largest size of the noise on target actions
     policy_delay: common.Size = 2  # critic updates for each update of the actor and the targets
     normalize_obs: bool = True  # standardise observations by their running moments
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero

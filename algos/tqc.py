@@ -14,8 +14,8 @@ Quantile Critics", https://arxiv.org/abs/2005.04269
     python algos/tqc.py --env Pendulum-v1
     python algos/tqc.py --env HalfCheetah-v4 --preset mujoco
 
-Departures from the paper: observations are normalised; entropy is measured where actions span -1 to 1; a run
-starts with random actions. With --n-step above 1, only the last step's entropy counts.
+Departures from the paper: observations and rewards are normalised; entropy is measured where actions span -1
+to 1; a run starts with random actions. With --n-step above 1, only the last step's entropy counts.
 """
 
 import copy
@@ -44,21 +44,21 @@ class Args(common.RunArgs):
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
     train_every: common.Size = 1  # steps between rounds of learning
-    gradient_steps: common.Size = 1  # updates in a round
+    gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the actor's hidden layers
-    critic_hidden: common.Sizes = (64, 64)  # and of the critics'
-    critics: common.Size = 2  # networks whose quantiles are pooled
-    quantiles: common.Size = 25  # that each of them predicts
+    critic_hidden: common.Sizes = (64, 64)  # widths of the critics' hidden layers
+    critics: common.Size = 2  # critic networks, whose quantiles are pooled
+    quantiles: common.Size = 25  # quantiles that each critic predicts
     drop_quantiles: common.Count = 2  # a target drops this many for each critic; more is more pessimistic
     lr: common.NonNegative = 2e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 4e-3  # the critic's
+    critic_lr: common.NonNegative = 4e-3  # the critic's learning rate
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 1  # rewards in a target before it bootstraps
     tau: common.Fraction = 0.03  # how far the target networks move at each of their updates
     alpha: common.Positive = 1.0  # the temperature at first
-    learn_alpha: bool = True  # tune it to hold the entropy at its target
-    target_entropy: common.Real = -1.0  # for each dimension of the action
+    learn_alpha: bool = True  # tune the temperature to hold the entropy at its target
+    target_entropy: common.Real = -1.0  # the entropy to hold, for each dimension of the action
     normalize_obs: bool = True  # standardise by running moments
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs

@@ -15,8 +15,8 @@ https://arxiv.org/abs/2509.25174
     python algos/xqc.py --env HalfCheetah-v4 --preset mujoco
 
 Departures from the paper: the temperature's loss has log alpha where the authors' code has alpha; gamma is
-not set from the episode's length; scaled rewards never pass 10; entropy is measured where actions span -1
-to 1. With --n-step above 1, only the last step's entropy counts.
+not set from the episode's length; scaled rewards never pass 10, nor their sums the support; entropy is
+measured where actions span -1 to 1. With --n-step above 1, only the last step's entropy counts.
 """
 
 import copy
@@ -47,25 +47,26 @@ class Args(common.RunArgs):
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
     train_every: common.Size = 1  # steps between rounds of learning
-    gradient_steps: common.Size = 1  # updates in a round
+    gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the actor's hidden layers
-    critic_hidden: common.Sizes = (64, 64)  # and of the critics'
+    critic_hidden: common.Sizes = (64, 64)  # widths of the critics' hidden layers
     lr: common.NonNegative = 2e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 4e-3  # the critic's
+    critic_lr: common.NonNegative = 4e-3  # the critic's learning rate
     anneal_lr: bool = True  # lower both rates linearly to a tenth over the run
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 1  # rewards in a target before it bootstraps
     tau: common.Fraction = 0.03  # how far the target networks move at each of their updates
     atoms: common.Size = 101  # points in the support
     v_min: common.Real = -5.0  # the lowest discounted return in the support, after rewards are scaled
-    v_max: common.Real = 5.0  # and the highest
+    v_max: common.Real = 5.0  # the highest discounted return in the support
     policy_delay: common.Size = 3  # critic updates for each update of the actor
     renorm_momentum: common.Fraction = 0.01  # how far the running statistics move with each batch
     alpha: common.Positive = 0.01  # the temperature at first
-    learn_alpha: bool = True  # tune it to hold the entropy at its target
-    target_entropy: common.Real = -0.5  # for each dimension of the action
+    learn_alpha: bool = True  # tune the temperature to hold the entropy at its target
+    target_entropy: common.Real = -0.5  # the entropy to hold, for each dimension of the action
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
+    fit_support: bool = True  # divide rewards by more, if a discounted sum so far would leave the support
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
 
@@ -74,7 +75,7 @@ Args.PRESETS = {
     "mujoco": {  # the authors' code, with the discount that it gives to episodes of 1,000 steps
         "total_steps": 1e6, "learning_starts": 5e3, "gradient_steps": 2, "batch_size": 256,
         "hidden": (256, 256, 256, 256), "critic_hidden": (512, 512, 512, 512), "lr": 3e-4, "critic_lr": 3e-4,
-        "gamma": 0.995, "tau": 5e-3, "eval_every": 1e4,
+        "gamma": 0.995, "tau": 5e-3, "fit_support": False, "eval_every": 1e4,
     },
 }  # fmt: skip
 
@@ -205,7 +206,8 @@ def train(args: Args) -> Path:
     run = common.Run(args, __file__, actions=["Box"])
     envs = common.Envs(run, args.num_envs, args.reward_scale)
     replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma, args.n_step)
-    reward_normalizer = common.RewardNormalizer(args.num_envs, args.gamma, args.normalize_reward)
+    max_return = max(-args.v_min, args.v_max) if args.fit_support else math.inf
+    reward_normalizer = common.RewardNormalizer(args.num_envs, args.gamma, args.normalize_reward, max_return)
     actor, critic = Actor(run.spaces, args).to(run.device), Critic(run.spaces, args).to(run.device)
     actor, critic = actor.eval(), critic.eval()
     target_critic = copy.deepcopy(critic)
@@ -227,7 +229,7 @@ def train(args: Args) -> Path:
         "actor_optimizer": actor_optimizer,
         "critic_optimizer": critic_optimizer,
     }
-    support, warned = critic.support.clone(), False
+    support = critic.support.clone()
     run.start_from(args.init, state, policy=actor)
     common.require(critic.support.allclose(support), "--init needs that run's --v-min and --v-max")
 
@@ -256,9 +258,6 @@ def train(args: Args) -> Path:
             scale_to_unit_length(critic_weights)
             move_towards(target_weights, critic_weights, args.tau)
             at_edges = (target[:, 0] + target[:, -1]).mean()
-            if not warned and at_edges > 0.5:
-                common.say("warning: most returns are clipped to the support: widen --v-min and --v-max.")
-                warned = True
             run.log(critic_loss=critic_loss, q=critic.mean(logits), action=batch.action, at_edges=at_edges)
 
             if (update + 1) % args.policy_delay:

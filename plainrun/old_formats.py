@@ -51,6 +51,7 @@ CHANGES = {  # from each format to the next
         Change("args", drop=["conventions"]),
         Change("args", [*REPLAY_SCRIPTS, "actor_critic"], add={"normalize_reward": False}),
         Change("state", ["actor_critic"], add={"reward_size": NO_REWARDS}),
+        Change("args", ["xqc"], add={"fit_support": False}),
         Change("args", MASKING_SCRIPTS, add={"action_mask": False}),
     ],
 }

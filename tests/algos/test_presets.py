@@ -59,7 +59,7 @@ PUBLISHED = {
     ("xqc", "mujoco"): """--num-envs 1 --train-every 1 --gradient-steps 2 --policy-delay 3 --batch-size 256
     --hidden 256 256 256 256 --critic-hidden 512 512 512 512 --renorm-momentum 0.01 --atoms 101 --v-min -5
     --v-max 5 --tau 5e-3 --lr 3e-4 --critic-lr 3e-4 --anneal-lr --alpha 0.01 --target-entropy -0.5
-    --learning-starts 5e3 --total-steps 1e6 --normalize-reward --gamma 0.995""",
+    --learning-starts 5e3 --total-steps 1e6 --normalize-reward --no-fit-support --gamma 0.995""",
     ("iql", "mujoco"): "--hidden 256 256 --lr 3e-4 --critic-lr 3e-4 --tau 5e-3 --expectile 0.7 --beta 3",
     ("ppo", "mujoco"): """--num-envs 1 --rollout-steps 2048 --epochs 10 --batch-size 64 --lr 3e-4
     --gae-lambda 0.95 --clip 0.2 --hidden 64 64 --no-anneal-lr --total-steps 1e6 --entropy-coef 0
@@ -76,7 +76,8 @@ def parsed(name, *typed):
 
 @pytest.mark.parametrize(("name", "preset"), PUBLISHED)
 def test_a_preset_is_its_papers_setting(name, preset):
-    published = ["--gamma", "0.99", *shlex.split(PUBLISHED[name, preset])]  # a later flag wins
+    raw_rewards = ["--no-normalize-reward"] if "buffer_size" in fields(name) else []
+    published = ["--gamma", "0.99", *raw_rewards, *shlex.split(PUBLISHED[name, preset])]  # a later flag wins
     assert parsed(name, "--preset", preset) == parsed(name, "--preset", preset, *published)
 
 
