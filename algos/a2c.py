@@ -41,84 +41,63 @@ class Args(common.RunArgs):
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     rollout_steps: common.Size = 8  # steps of each copy in a rollout
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
+    initial_std: common.Positive = 1.0  # a Gaussian policy's first spread, where actions span -1 to 1
     lr: common.NonNegative = 1e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 1e-3  # the critic's
+    critic_lr: common.NonNegative = 1e-3  # the critic's learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
-    optimizer: common.OptimizerName = "rmsprop"  # the paper's is RMSprop
-    optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON: momentum, betas, eps and so on
+    optimizer: common.OptimizerName = "rmsprop"  # the update rule; the paper's is RMSprop
+    optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON for the optimiser, such as momentum
     gamma: common.Fraction = 0.99  # discount
     gae_lambda: common.Fraction = 0.95  # 0 for one-step advantages, 1 for Monte Carlo
     value_coef: common.NonNegative = 0.5  # weight of the value loss
     entropy_coef: common.NonNegative = 0.0  # weight of the entropy bonus
     max_grad_norm: common.Positive = 0.5  # longer gradients are scaled down to this norm
-    normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     normalize_advantage: bool = False  # standardise each rollout's advantages
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
 
 
-def orthogonal(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    return layer
-
-
 def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
     """Orthogonal weights throughout, with `gain` as the scale of the last layer's."""
     layers: list[nn.Module] = []
     for width in hidden:
-        layers += [orthogonal(inputs, width, math.sqrt(2)), nn.Tanh()]
+        layers += [layer := nn.Linear(inputs, width), nn.Tanh()]
+        nn.init.orthogonal_(layer.weight, math.sqrt(2))
         inputs = width
-    last = orthogonal(inputs, outputs, gain)
-    nn.init.zeros_(last.bias)  # the others stay random: without them, tanh can only make odd functions
-    return nn.Sequential(*layers, last)
+    head = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(head.weight, gain)
+    nn.init.zeros_(head.bias)  # the others stay random: without them, tanh can only make odd functions
+    return nn.Sequential(*layers, head)
 
 
 class Actor(nn.Module):
-    """A categorical policy for Discrete actions, and a Gaussian one for a Box."""
+    """A Gaussian policy for Box actions, and a categorical one for Discrete actions."""
 
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
+        self.spaces, self.normalizer = spaces, common.Normalizer(spaces.obs_size, args.normalize_obs)
         self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
         log_std = torch.full([spaces.action_size], math.log(args.initial_std))
         self.log_std = nn.Parameter(log_std) if spaces.continuous else None
 
-    def forward(self, obs: Tensor) -> Tensor:
-        """The logits or the means, [..., action_size]."""
-        output: Tensor = self.net(self.normalizer(obs))
-        return output
+    def forward(self, obs: Tensor) -> common.Distribution:
+        output = self.net(self.normalizer(obs))
+        if self.log_std is not None:
+            return common.Gaussian(output, self.log_std)
+        return common.Categorical(output, self.spaces.choices)
 
     def best_action(self, obs: Tensor) -> Tensor:
-        return self.forward(obs).argmax(-1) if self.log_std is None else self.forward(obs)
+        return self.forward(obs).mode
 
     def sample_action(self, obs: Tensor) -> Tensor:
-        return self.sample(self(obs))
-
-    def sample(self, output: Tensor) -> Tensor:
-        if self.log_std is None:
-            return common.sample_categorical(output)
-        return output + self.log_std.exp() * torch.randn_like(output)
-
-    def log_prob(self, output: Tensor, action: Tensor) -> Tensor:
-        if self.log_std is None:
-            return output.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
-        deviation = (action - output) / self.log_std.exp()
-        return (-0.5 * deviation.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-    def entropy(self, output: Tensor) -> Tensor:
-        """The mean over the batch."""
-        if self.log_std is None:
-            return -(output.softmax(-1) * output.log_softmax(-1)).sum(-1).mean()
-        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+        return self.forward(obs).sample()
 
 
 def train(args: Args) -> Path:
-    run = common.Run(
-        args, __file__, actions=["Discrete", "Box", "unbounded Box"], action_bins=args.action_bins
-    )
+    actions = ["Discrete", "Box", "unbounded Box"]
+    run = common.Run(args, __file__, actions, action_bins=args.action_bins)
     run.require_room_for(args.num_envs * args.rollout_steps)
     envs = common.Envs(run, args.num_envs, args.reward_scale)
     actor = Actor(run.spaces, args).to(run.device)
@@ -141,21 +120,23 @@ def train(args: Args) -> Path:
         for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=True):
             group["lr"] = lr * (1 - progress) if args.anneal_lr else lr
 
-        # Collect a rollout. Only the actor runs; the rest is computed afterwards, in one batch.
+        # 1. Run the policy in each copy.
         with torch.inference_mode():
             steps = [envs.step(actor.sample_action(envs.obs)) for _ in range(args.rollout_steps)]
         rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
         rollout = rollout._replace(reward=reward_normalizer(rollout.reward, rollout.age))
 
+        # 2. Estimate the advantages.
         value, next_value = critic(torch.stack([rollout.obs, rollout.next_obs])).squeeze(-1)
         advantage = common.gae(rollout, value, next_value, args.gamma, args.gae_lambda)  # has no gradient
         target = advantage + value.detach()
         if args.normalize_advantage:
             advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
 
-        output = actor(rollout.obs)
-        policy_loss = -(advantage * actor.log_prob(output, rollout.action)).mean()
-        value_loss, entropy = nn.functional.mse_loss(value, target), actor.entropy(output)
+        # 3. Take one gradient step, for the actor and the critic together.
+        pi = actor(rollout.obs)
+        policy_loss = -(advantage * pi.log_prob(rollout.action)).mean()
+        value_loss, entropy = nn.functional.mse_loss(value, target), pi.entropy()
         loss = policy_loss + args.value_coef * value_loss
         if args.entropy_coef:
             loss = loss - args.entropy_coef * entropy
@@ -166,12 +147,8 @@ def train(args: Args) -> Path:
 
         # Only now, so that a state has one value and one policy from its rollout to the end of the update.
         actor.normalizer.update(rollout.obs)
-        run.log(
-            policy_loss=policy_loss,
-            value_loss=value_loss,
-            entropy=entropy,
-            explained_variance=common.explained_variance(value.detach(), target),
-        )
+        run.log(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
+        run.log(explained_variance=common.explained_variance(value.detach(), target))
     return run.dir
 
 

@@ -42,38 +42,34 @@ class Args(common.RunArgs):
     buffer_size: common.Size = 50_000  # transitions kept for replay
     learning_starts: common.Count = 1_000  # steps before the first replayed update
     replay_ratio: common.Count = 4  # replayed updates after each on-policy one; 0 for no replay
-    poisson: bool = True  # draw their number from a Poisson distribution with that mean
+    poisson: bool = True  # draw the number of replayed updates from a Poisson with mean --replay-ratio
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 1e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 3e-3  # the critic's
+    critic_lr: common.NonNegative = 3e-3  # the critic's learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
     truncation: common.Positive = 10.0  # c, the largest importance ratio in the policy gradient
     entropy_coef: common.NonNegative = 0.01  # weight of the entropy bonus
     trust_region: bool = True  # limit how fast the policy leaves the average policy
-    max_kl_slope: common.NonNegative = 1.0  # delta, that limit
+    max_kl_slope: common.NonNegative = 1.0  # delta, how fast the KL from the average policy may rise
     tau: common.Fraction = 0.01  # how far the average policy moves at each update
-    normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-
-
-def orthogonal(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    return layer
 
 
 def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
     """Orthogonal weights throughout, with `gain` as the scale of the last layer's."""
     layers: list[nn.Module] = []
     for width in hidden:
-        layers += [orthogonal(inputs, width, math.sqrt(2)), nn.Tanh()]
+        layers += [layer := nn.Linear(inputs, width), nn.Tanh()]
+        nn.init.orthogonal_(layer.weight, math.sqrt(2))
         inputs = width
-    last = orthogonal(inputs, outputs, gain)
-    nn.init.zeros_(last.bias)  # the others stay random: without them, tanh can only make odd functions
-    return nn.Sequential(*layers, last)
+    head = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(head.weight, gain)
+    nn.init.zeros_(head.bias)  # the others stay random: without them, tanh can only make odd functions
+    return nn.Sequential(*layers, head)
 
 
 class Actor(nn.Module):
@@ -83,7 +79,7 @@ class Actor(nn.Module):
         self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
 
     def forward(self, obs: Tensor) -> Tensor:
-        """Probabilities, [..., actions]. They are divided by, so none is allowed to round to 0."""
+        """Probabilities, [..., actions], in which the trust region works. As divisors, none may be 0."""
         return torch.softmax(self.net(self.normalizer(obs)), -1) + 1e-8
 
     def best_action(self, obs: Tensor) -> Tensor:
@@ -190,14 +186,17 @@ def train(args: Args) -> Path:
         "optimizer": optimizer,
         "reward_normalizer": reward_normalizer,
     }
+    run.start_from(args.init, state, policy=actor)
 
     def learn(rollout: common.Transition[Tensor], behaviour: Tensor) -> None:
+        """One update: the paper's algorithm 2."""
         rollout = rollout._replace(reward=reward_normalizer.scale(rollout.reward))  # replay keeps them raw
         probs, q, action = actor(rollout.obs), critic(rollout.obs), rollout.action
         with torch.no_grad():
             next_value = (actor(rollout.next_obs) * critic(rollout.next_obs)).sum(-1)
         q_taken, ratio = taken(q, action), taken(probs / behaviour, action)
         target = retrace(rollout, q_taken, next_value, ratio, args.gamma)
+
         gradient = policy_gradient(probs, behaviour, q, action, target, args)
         if args.trust_region:
             gradient = within_trust_region(gradient, probs, average_actor(rollout.obs), args.max_kl_slope)
@@ -210,13 +209,12 @@ def train(args: Args) -> Path:
         entropy = torch.special.entr(probs.detach()).sum(-1).mean()
         run.log(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, q=q_taken, ratio=ratio)
 
-    run.start_from(args.init, state, policy=actor)
-
     # Resumes `state` if the folder has a checkpoint; then logs, saves and evaluates between iterations.
     for progress in run.iterations(state, policy=actor, stochastic=args.eval_stochastic):
         for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=True):
             group["lr"] = lr * (1 - progress) if args.anneal_lr else lr
 
+        # 1. Run the policy in each copy, and learn on-policy from that rollout.
         with torch.no_grad():
             steps = [envs.step(actor.sample_action(envs.obs)) for _ in range(args.rollout_steps)]
             rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
@@ -224,11 +222,14 @@ def train(args: Args) -> Path:
         reward_normalizer(rollout.reward, rollout.age)  # only updates the scale, which `learn` applies
         learn(rollout, behaviour)
 
+        # 2. Store its segments, and learn off-policy from some stored ones.
         replay.add([field.transpose(0, 1) for field in (*rollout, behaviour)])
-        if run.step >= args.learning_starts:
+        if args.replay_ratio and run.due(1, after=args.learning_starts):
             mean = torch.tensor(float(args.replay_ratio))
             for _ in range(int(torch.poisson(mean) if args.poisson else mean)):
                 learn(*replay.sample(args.num_envs))
+
+        # Only now, so that a state has one value and one policy from its rollout to the end of the update.
         actor.normalizer.update(rollout.obs)
     return run.dir
 

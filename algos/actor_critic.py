@@ -12,8 +12,8 @@ Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", section 13.5
     python algos/actor_critic.py --env InvertedPendulum-v5
 
 Departures from the book: Adam, on one step of each of several copies unless --num-envs 1; no gamma^t unless
---discount-gradient, as it all but ignores late steps; the rate is annealed; observations are normalised; a
-time limit bootstraps.
+--discount-gradient, as it all but ignores late steps; the rate is annealed; observations and rewards are
+normalised; a time limit bootstraps.
 """
 
 import math
@@ -39,66 +39,52 @@ class Args(common.RunArgs):
     num_envs: common.Size = 16  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
+    initial_std: common.Positive = 1.0  # a Gaussian policy's first spread, where actions span -1 to 1
     lr: common.NonNegative = 5e-4  # the actor's learning rate
-    critic_lr: common.NonNegative = 3e-3  # the critic's
+    critic_lr: common.NonNegative = 3e-3  # the critic's learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
     discount_gradient: bool = False  # weight step t by gamma^t, as the exact gradient does
-    normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-
-
-def orthogonal(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    return layer
 
 
 def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
     """Orthogonal weights throughout, with `gain` as the scale of the last layer's."""
     layers: list[nn.Module] = []
     for width in hidden:
-        layers += [orthogonal(inputs, width, math.sqrt(2)), nn.Tanh()]
+        layers += [layer := nn.Linear(inputs, width), nn.Tanh()]
+        nn.init.orthogonal_(layer.weight, math.sqrt(2))
         inputs = width
-    last = orthogonal(inputs, outputs, gain)
-    nn.init.zeros_(last.bias)  # the others stay random: without them, tanh can only make odd functions
-    return nn.Sequential(*layers, last)
+    head = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(head.weight, gain)
+    nn.init.zeros_(head.bias)  # the others stay random: without them, tanh can only make odd functions
+    return nn.Sequential(*layers, head)
 
 
 class Actor(nn.Module):
-    """A categorical policy for Discrete actions, and a Gaussian one for a Box."""
+    """A Gaussian policy for Box actions, and a categorical one for Discrete actions."""
 
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
+        self.spaces, self.normalizer = spaces, common.Normalizer(spaces.obs_size, args.normalize_obs)
         self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
         log_std = torch.full([spaces.action_size], math.log(args.initial_std))
         self.log_std = nn.Parameter(log_std) if spaces.continuous else None
 
-    def forward(self, obs: Tensor) -> Tensor:
-        """The logits or the means, [..., action_size]."""
-        output: Tensor = self.net(self.normalizer(obs))
-        return output
+    def forward(self, obs: Tensor) -> common.Distribution:
+        output = self.net(self.normalizer(obs))
+        if self.log_std is not None:
+            return common.Gaussian(output, self.log_std)
+        return common.Categorical(output, self.spaces.choices)
 
     def best_action(self, obs: Tensor) -> Tensor:
-        return self.forward(obs).argmax(-1) if self.log_std is None else self.forward(obs)
+        return self.forward(obs).mode
 
     def sample_action(self, obs: Tensor) -> Tensor:
-        return self.sample(self(obs))
-
-    def sample(self, output: Tensor) -> Tensor:
-        if self.log_std is None:
-            return common.sample_categorical(output)
-        return output + self.log_std.exp() * torch.randn_like(output)
-
-    def log_prob(self, output: Tensor, action: Tensor) -> Tensor:
-        if self.log_std is None:
-            return output.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
-        deviation = (action - output) / self.log_std.exp()
-        return (-0.5 * deviation.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+        return self.forward(obs).sample()
 
 
 def td_error(step: common.Transition[Tensor], critic: nn.Module, gamma: float) -> Tensor:
@@ -115,9 +101,8 @@ def policy_gradient_loss(log_prob: Tensor, advantage: Tensor, age: Tensor, args:
 
 
 def train(args: Args) -> Path:
-    run = common.Run(
-        args, __file__, actions=["Discrete", "Box", "unbounded Box"], action_bins=args.action_bins
-    )
+    actions = ["Discrete", "Box", "unbounded Box"]
+    run = common.Run(args, __file__, actions, action_bins=args.action_bins)
     envs = common.Envs(run, args.num_envs, args.reward_scale)
     actor = Actor(run.spaces, args).to(run.device)
     critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)
@@ -138,18 +123,24 @@ def train(args: Args) -> Path:
         for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=True):
             group["lr"] = lr * (1 - progress) if args.anneal_lr else lr
 
-        output = actor(envs.obs)
-        step = common.stack([envs.step(actor.sample(output))], run.device)  # [1, num_envs, ...]
+        # 1. Take one step in each copy.
+        pi = actor(envs.obs)
+        step = common.stack([envs.step(pi.sample())], run.device)  # [1, num_envs, ...]
         reward_size.update(step.reward.numpy(force=True))
         step = step._replace(reward=step.reward / reward_size.unit)
 
+        # 2. Find how much better than expected it went.
         delta = td_error(step, critic, args.gamma)
-        log_prob = actor.log_prob(output, step.action[0])
+
+        # 3. Move the critic and the actor by that error.
+        log_prob = pi.log_prob(step.action[0])
         policy_loss = policy_gradient_loss(log_prob, delta, step.age, args)
         value_loss = delta.square().mean()
         optimizer.zero_grad()
         (policy_loss + value_loss).backward()
         optimizer.step()
+
+        # Only now, so that a state has one value and one policy from its rollout to the end of the update.
         actor.normalizer.update(step.obs)
         run.log(policy_loss=policy_loss, value_loss=value_loss, entropy=-log_prob.mean())
     return run.dir

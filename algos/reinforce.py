@@ -38,67 +38,53 @@ class Args(common.RunArgs):
     env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     total_steps: common.Size = 60_000  # environment steps, summed over all copies
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
+    initial_std: common.Positive = 1.0  # a Gaussian policy's first spread, where actions span -1 to 1
     lr: common.NonNegative = 3e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 3e-3  # the critic's
+    critic_lr: common.NonNegative = 3e-3  # the critic's learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
     discount_gradient: bool = False  # weight step t by gamma^t, as the exact gradient does
     baseline: bool = True  # subtract a learned state value from the returns
-    normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
-
-
-def orthogonal(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    return layer
 
 
 def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
     """Orthogonal weights throughout, with `gain` as the scale of the last layer's."""
     layers: list[nn.Module] = []
     for width in hidden:
-        layers += [orthogonal(inputs, width, math.sqrt(2)), nn.Tanh()]
+        layers += [layer := nn.Linear(inputs, width), nn.Tanh()]
+        nn.init.orthogonal_(layer.weight, math.sqrt(2))
         inputs = width
-    last = orthogonal(inputs, outputs, gain)
-    nn.init.zeros_(last.bias)  # the others stay random: without them, tanh can only make odd functions
-    return nn.Sequential(*layers, last)
+    head = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(head.weight, gain)
+    nn.init.zeros_(head.bias)  # the others stay random: without them, tanh can only make odd functions
+    return nn.Sequential(*layers, head)
 
 
 class Actor(nn.Module):
-    """A categorical policy for Discrete actions, and a Gaussian one for a Box."""
+    """A Gaussian policy for Box actions, and a categorical one for Discrete actions."""
 
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
+        self.spaces, self.normalizer = spaces, common.Normalizer(spaces.obs_size, args.normalize_obs)
         self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
         log_std = torch.full([spaces.action_size], math.log(args.initial_std))
         self.log_std = nn.Parameter(log_std) if spaces.continuous else None
 
-    def forward(self, obs: Tensor) -> Tensor:
-        """The logits or the means, [..., action_size]."""
-        output: Tensor = self.net(self.normalizer(obs))
-        return output
+    def forward(self, obs: Tensor) -> common.Distribution:
+        output = self.net(self.normalizer(obs))
+        if self.log_std is not None:
+            return common.Gaussian(output, self.log_std)
+        return common.Categorical(output, self.spaces.choices)
 
     def best_action(self, obs: Tensor) -> Tensor:
-        return self.forward(obs).argmax(-1) if self.log_std is None else self.forward(obs)
+        return self.forward(obs).mode
 
     def sample_action(self, obs: Tensor) -> Tensor:
-        return self.sample(self(obs))
-
-    def sample(self, output: Tensor) -> Tensor:
-        if self.log_std is None:
-            return common.sample_categorical(output)
-        return output + self.log_std.exp() * torch.randn_like(output)
-
-    def log_prob(self, output: Tensor, action: Tensor) -> Tensor:
-        if self.log_std is None:
-            return output.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
-        deviation = (action - output) / self.log_std.exp()
-        return (-0.5 * deviation.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+        return self.forward(obs).sample()
 
 
 def discounted_returns(rewards: Tensor, last_value: float, gamma: float) -> Tensor:
@@ -139,7 +125,7 @@ def train(args: Args) -> Path:
         for group, lr in zip(optimizer.param_groups, (args.lr, args.critic_lr), strict=True):
             group["lr"] = lr * (1 - progress) if args.anneal_lr else lr
 
-        # Play one episode.
+        # 1. Play one episode.
         steps = []
         with torch.inference_mode():
             for _ in range(common.LONGEST_EPISODE):
@@ -150,7 +136,7 @@ def train(args: Args) -> Path:
         obs, action, age = episode.obs[:, 0], episode.action[:, 0], episode.age[:, 0]
         rewards = reward_normalizer(episode.reward[:, 0], age)
 
-        # If the episode only ran out of time, the baseline guesses what would have followed.
+        # 2. Find each step's return. If time ran out, the baseline guesses what would have followed.
         last_value = 0.0
         if args.baseline and not episode.terminated[-1, 0]:
             last_value = critic(episode.next_obs[-1, 0]).item()
@@ -158,12 +144,15 @@ def train(args: Args) -> Path:
         baseline = critic(obs).squeeze(-1) if args.baseline else 0
         advantage = returns - baseline
 
-        log_prob = actor.log_prob(actor(obs), action)
+        # 3. Step along the policy gradient, and move the baseline towards the returns.
+        log_prob = actor(obs).log_prob(action)
         policy_loss = policy_gradient_loss(log_prob, advantage, age, args)
         value_loss = advantage.square().mean()
         optimizer.zero_grad()
         (policy_loss + value_loss).backward()
         optimizer.step()
+
+        # Only now, so that a state has one value and one policy from its rollout to the end of the update.
         actor.normalizer.update(obs)
         run.log(policy_loss=policy_loss, value_loss=value_loss, entropy=-log_prob.mean())
     return run.dir

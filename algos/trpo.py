@@ -23,7 +23,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -43,18 +43,18 @@ class Args(common.RunArgs):
     num_envs: common.Size = 16  # copies of the environment
     rollout_steps: common.Size = 128  # steps of each copy in a rollout
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
-    initial_std: common.Positive = 1.0  # of a Gaussian policy at first, where actions span -1 to 1
+    initial_std: common.Positive = 1.0  # a Gaussian policy's first spread, where actions span -1 to 1
     max_kl: common.Positive = 0.02  # the bound on each step's mean KL divergence
     cg_steps: common.Size = 10  # iterations of conjugate gradient
-    damping: common.NonNegative = 0.1  # added to the Fisher matrix's diagonal
+    damping: common.NonNegative = 0.1  # added to the Fisher matrix's diagonal, to steady conjugate gradient
     backtracks: common.Size = 10  # step lengths that the line search tries
-    backtrack_ratio: common.Fraction = 0.8  # of each length to the one before
+    backtrack_ratio: common.Fraction = 0.8  # the line search multiplies a failed step by this
     epochs: common.Size = 10  # the critic's passes over each rollout
-    batch_size: common.Size = 256  # samples in one of its gradient steps
-    lr: common.NonNegative = 2e-3  # its learning rate
+    batch_size: common.Size = 256  # samples in one gradient step of the critic
+    lr: common.NonNegative = 2e-3  # the critic's learning rate
     gamma: common.Fraction = 0.99  # discount
     gae_lambda: common.Fraction = 0.9  # 0 for one-step advantages, 1 for Monte Carlo
-    normalize_obs: bool = True  # standardise observations by their running moments
+    normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     normalize_advantage: bool = True  # standardise each rollout's advantages
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
@@ -67,68 +67,51 @@ Args.PRESETS = {
 }
 
 
-def orthogonal(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    return layer
-
-
 def mlp(inputs: int, hidden: tuple[int, ...], outputs: int, gain: float) -> nn.Sequential:
     """Orthogonal weights throughout, with `gain` as the scale of the last layer's."""
     layers: list[nn.Module] = []
     for width in hidden:
-        layers += [orthogonal(inputs, width, math.sqrt(2)), nn.Tanh()]
+        layers += [layer := nn.Linear(inputs, width), nn.Tanh()]
+        nn.init.orthogonal_(layer.weight, math.sqrt(2))
         inputs = width
-    last = orthogonal(inputs, outputs, gain)
-    nn.init.zeros_(last.bias)  # the others stay random: without them, tanh can only make odd functions
-    return nn.Sequential(*layers, last)
+    head = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(head.weight, gain)
+    nn.init.zeros_(head.bias)  # the others stay random: without them, tanh can only make odd functions
+    return nn.Sequential(*layers, head)
 
 
 class Actor(nn.Module):
-    """A categorical policy for Discrete actions, and a Gaussian one for a Box."""
+    """A Gaussian policy for Box actions, and a categorical one for Discrete actions."""
 
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
+        self.spaces, self.normalizer = spaces, common.Normalizer(spaces.obs_size, args.normalize_obs)
         self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
         log_std = torch.full([spaces.action_size], math.log(args.initial_std))
         self.log_std = nn.Parameter(log_std) if spaces.continuous else None
 
-    def forward(self, obs: Tensor) -> Tensor:
-        """The logits or the means, [..., action_size]."""
-        output: Tensor = self.net(self.normalizer(obs))
-        return output
+    def forward(self, obs: Tensor) -> common.Distribution:
+        output = self.net(self.normalizer(obs))
+        if self.log_std is not None:
+            return common.Gaussian(output, self.log_std)
+        return common.Categorical(output, self.spaces.choices)
 
     def best_action(self, obs: Tensor) -> Tensor:
-        return self.forward(obs).argmax(-1) if self.log_std is None else self.forward(obs)
+        return self.forward(obs).mode
 
     def sample_action(self, obs: Tensor) -> Tensor:
-        return self.sample(self(obs))
+        return self.forward(obs).sample()
 
-    def sample(self, output: Tensor) -> Tensor:
-        if self.log_std is None:
-            return common.sample_categorical(output)
-        return output + self.log_std.exp() * torch.randn_like(output)
 
-    def log_prob(self, output: Tensor, action: Tensor) -> Tensor:
-        if self.log_std is None:
-            return output.log_softmax(-1).gather(-1, action[..., None]).squeeze(-1)
-        deviation = (action - output) / self.log_std.exp()
-        return (-0.5 * deviation.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-    def entropy(self, output: Tensor) -> Tensor:
-        """The mean over the batch."""
-        if self.log_std is None:
-            return -(output.softmax(-1) * output.log_softmax(-1)).sum(-1).mean()
-        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
-
-    def kl_from(self, old: "Actor", old_output: Tensor, output: Tensor) -> Tensor:
-        """KL(old, self), as the mean over the batch."""
-        if self.log_std is None or old.log_std is None:
-            log_ratio = old_output.log_softmax(-1) - output.log_softmax(-1)
-            return (old_output.softmax(-1) * log_ratio).sum(-1).mean()
-        spread = (2 * old.log_std).exp() + (old_output - output).square()
-        return (self.log_std - old.log_std + 0.5 * spread / (2 * self.log_std).exp() - 0.5).sum(-1).mean()
+def kl_divergence(old: common.Distribution, new: Any) -> Tensor:
+    """KL(old, new) for two distributions of one kind, as the mean over the batch."""
+    if isinstance(old, common.Gaussian):
+        spread = old.std.square() + (old.mode - new.mode).square()
+        terms: Tensor = new.log_std - old.log_std + 0.5 * spread / new.std.square() - 0.5
+    else:
+        [old_logits], [logits] = old.parts, new.parts
+        terms = old_logits.softmax(-1) * (old_logits.log_softmax(-1) - logits.log_softmax(-1))
+    return terms.sum(-1).mean()
 
 
 def flat_gradient(scalar: Tensor, actor: Actor, create_graph: bool = False) -> Tensor:
@@ -169,19 +152,21 @@ def trust_region_step(
 ) -> dict[str, Tensor | float]:
     """Update the actor as in the paper's appendix C, and return what is worth logging."""
     old = copy.deepcopy(actor).requires_grad_(False)
-    old_output = old(obs)
-    old_log_prob = old.log_prob(old_output, action)
+    old_pi = old(obs)
+    old_log_prob = old_pi.log_prob(action)
 
     def surrogate_and_kl() -> tuple[Tensor, Tensor]:
-        output = actor(obs)
-        ratio = (actor.log_prob(output, action) - old_log_prob).exp()
-        return (ratio * advantage).mean(), actor.kl_from(old, old_output, output)
+        pi = actor(obs)
+        ratio = (pi.log_prob(action) - old_log_prob).exp()
+        return (ratio * advantage).mean(), kl_divergence(old_pi, pi)
 
+    # The direction is F^-1 g, and the full step along it is the one with s'Fs / 2 = max_kl.
     old_surrogate, kl = surrogate_and_kl()
     product = fisher_product(kl, actor, args.damping)
     direction = conjugate_gradient(product, flat_gradient(old_surrogate, actor), args.cg_steps)
     full_step = direction * (2 * args.max_kl / (direction @ product(direction)).clamp(min=1e-12)).sqrt()
 
+    # Shorten it until the surrogate improves and the true KL keeps the bound.
     lengths = [args.backtrack_ratio**tries for tries in range(args.backtracks)]
     with torch.no_grad():
         for length in [*lengths, 0.0]:  # if all fail, the last puts the old weights back
@@ -189,7 +174,7 @@ def trust_region_step(
             surrogate, kl = surrogate_and_kl()
             if surrogate > old_surrogate and kl <= args.max_kl:
                 break
-    return {"policy_loss": -surrogate, "kl": kl, "step_length": length, "entropy": old.entropy(old_output)}
+    return {"policy_loss": -surrogate, "kl": kl, "step_length": length, "entropy": old_pi.entropy()}
 
 
 def train(args: Args) -> Path:
@@ -211,13 +196,14 @@ def train(args: Args) -> Path:
 
     # Resumes `state` if the folder has a checkpoint; then logs, saves and evaluates between iterations.
     for _ in run.iterations(state, policy=actor, stochastic=args.eval_stochastic):
-        # Collect a rollout. Only the actor runs; the rest is computed afterwards, in one batch.
+        # 1. Run pi_old in each copy.
         with torch.inference_mode():
             steps = [envs.step(actor.sample_action(envs.obs)) for _ in range(args.rollout_steps)]
         rollout = common.stack(steps, run.device)  # [rollout_steps, num_envs, ...]
         rollout = rollout._replace(reward=reward_normalizer(rollout.reward, rollout.age))
         obs, action = rollout.obs.flatten(0, 1), rollout.action.flatten(0, 1)
 
+        # 2. Estimate the advantages.
         with torch.no_grad():
             value, next_value = critic(torch.stack([rollout.obs, rollout.next_obs])).squeeze(-1)
         advantage = common.gae(rollout, value, next_value, args.gamma, args.gae_lambda).flatten()
@@ -225,8 +211,10 @@ def train(args: Args) -> Path:
         if args.normalize_advantage:
             advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
 
+        # 3. Solve the constrained problem, equation 14, approximately.
         run.log(**trust_region_step(actor, obs, action, advantage, args))
 
+        # 4. Fit the critic to the returns.
         for batch in common.minibatches(len(obs), args.batch_size, args.epochs):
             value_loss = nn.functional.mse_loss(critic(obs[batch]).squeeze(-1), target[batch])
             optimizer.zero_grad()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from mathematics import close, rollout_of, spaces_of, spy
-from support import script, train, walk
+from support import outcome, script, train, walk
 from torch import distributions, tensor
 from torch.func import functional_call, jacrev
 
@@ -25,20 +25,23 @@ def random_actor(module, space):
     return actor
 
 
-def torchs(actor, output):
+def torchs(actor, obs):
+    """The same policy, from torch.distributions."""
+    output = actor.net(actor.normalizer(obs))
     if actor.log_std is None:
-        return distributions.Categorical(logits=output)
-    return distributions.Independent(distributions.Normal(output, actor.log_std.exp()), 1)
+        return distributions.Categorical(logits=output[:, None])
+    return distributions.Normal(output, actor.log_std.exp())
 
 
 @both_kinds
-def test_the_written_out_distributions_are_torchs(space):
-    actor = random_actor(a2c, space)
-    output = actor(torch.ones(20_000, 2))
-    action = actor.sample(output)
-    assert close(actor.log_prob(output, action), torchs(actor, output).log_prob(action))
-    assert close(actor.entropy(output), torchs(actor, output).entropy()[0])
-    assert close(-actor.log_prob(output, action).mean(), actor.entropy(output), 0.03)
+@pytest.mark.parametrize("module", [reinforce, actor_critic, a2c, trpo], ids=lambda module: module.__name__)
+def test_a_policy_is_the_distribution_that_torch_would_give(module, space):
+    actor, obs = random_actor(module, space), torch.ones(20_000, 2)
+    action, pi, expected = actor.sample_action(obs), actor(obs), torchs(actor, obs)
+    assert close(pi.log_prob(action), expected.log_prob(action).sum(-1))
+    assert close(pi.entropy(), expected.entropy()[0].sum())
+    assert close(actor.best_action(obs), expected.mode)
+    assert close(-pi.log_prob(action).mean(), pi.entropy(), 0.03)  # so the samples do come from it
 
 
 @pytest.mark.parametrize("name", ["reinforce", "actor_critic", "a2c", "trpo", "ppo", "ppo_lstm"])
@@ -57,13 +60,13 @@ def test_reinforces_expected_update_is_the_exact_gradient_only_with_gamma_to_the
     """Three steps in two states, where the action is the next state. All eight episodes are summed over."""
     args = reinforce.Args(gamma=0.5, discount_gradient=weighted)
     actor, rewards = random_actor(reinforce, Discrete(2)), tensor([[1.0, 0], [-2, 5]])
-    probs, value = actor(torch.eye(2)).softmax(-1), torch.zeros(2)
+    probs, value = torchs(actor, torch.eye(2)).probs[:, 0], torch.zeros(2)
     for _ in range(3):
         value = (probs * (rewards + args.gamma * value)).sum(-1)
     expected_loss = 0
     for action in map(tensor, itertools.product([0, 1], repeat=3)):
         state = tensor([0, *action[:2]])
-        log_prob = actor.log_prob(actor(torch.eye(2)[state]), action)
+        log_prob = actor(torch.eye(2)[state]).log_prob(action[:, None])
         advantage = (
             reinforce.discounted_returns(rewards[state, action], 0, args.gamma) - tensor(baseline)[state]
         )
@@ -94,8 +97,8 @@ def test_the_td_error_has_only_the_semi_gradient_and_the_policy_loss_none_of_it(
 @both_kinds
 def test_trpos_kl_is_torchs(space):
     old, new, obs = random_actor(trpo, space), trpo.Actor(spaces_of(space), trpo.Args()), torch.randn(5, 2)
-    expected = distributions.kl_divergence(torchs(old, old(obs)), torchs(new, new(obs))).mean()
-    assert close(new.kl_from(old, old(obs), new(obs)), expected)
+    expected = distributions.kl_divergence(torchs(old, obs), torchs(new, obs)).sum(-1).mean()
+    assert close(trpo.kl_divergence(old(obs), new(obs)), expected)
 
 
 @both_kinds
@@ -104,8 +107,8 @@ def test_the_fisher_product_is_that_of_the_explicit_matrix(space):
     actor, observations = random_actor(trpo, space), torch.randn(4, 2)
 
     def distribution(weights, obs):
-        output = functional_call(actor, weights, obs)
-        return output.softmax(-1) if actor.log_std is None else torch.cat([output, weights["log_std"]])
+        pi = functional_call(actor, weights, obs)
+        return pi.parts[0].softmax(-1) if actor.log_std is None else torch.cat([pi.mode, pi.log_std])
 
     weights, fisher = dict(actor.named_parameters()), 0
     for obs in observations:
@@ -117,9 +120,7 @@ def test_the_fisher_product_is_that_of_the_explicit_matrix(space):
         fisher += jacobian.T @ information.diag() @ jacobian / len(observations)
 
     old = copy.deepcopy(actor).requires_grad_(False)
-    product = trpo.fisher_product(
-        actor.kl_from(old, old(observations), actor(observations)), actor, damping=0.1
-    )
+    product = trpo.fisher_product(trpo.kl_divergence(old(observations), actor(observations)), actor, 0.1)
     for vector in torch.randn(3, len(fisher)):
         assert close(product(vector), fisher @ vector + 0.1 * vector)
 
@@ -136,10 +137,10 @@ def test_accepted_steps_keep_the_kl_bound(space, max_kl):
     actor, obs = random_actor(trpo, space), torch.randn(64, 2)
     for _ in range(5):
         with torch.no_grad():
-            before, advantage = torchs(actor, actor(obs)), torch.randn(64)
+            before, advantage = distributions.Independent(torchs(actor, obs), 1), torch.randn(64)
             action = before.sample()
         trpo.trust_region_step(actor, obs, action, advantage, trpo.Args(max_kl=max_kl, damping=1e-3))
-        after = torchs(actor, actor(obs))
+        after = distributions.Independent(torchs(actor, obs), 1)
         assert 0 < distributions.kl_divergence(before, after).mean() <= max_kl
         assert (advantage * ((after.log_prob(action) - before.log_prob(action)).exp() - 1)).mean() > 0
 
@@ -147,7 +148,7 @@ def test_accepted_steps_keep_the_kl_bound(space, max_kl):
 @both_kinds
 def test_a_failed_line_search_leaves_the_weights_unchanged(space, monkeypatch):
     actor, obs = random_actor(trpo, space), torch.randn(64, 2)
-    before, action = copy.deepcopy(actor.state_dict()), actor.sample(actor(obs)).detach()
+    before, action = copy.deepcopy(actor.state_dict()), actor.sample_action(obs).detach()
     monkeypatch.setattr(trpo, "conjugate_gradient", lambda product, gradient, steps: -gradient)  # downhill
     assert trpo.trust_region_step(actor, obs, action, torch.randn(64), trpo.Args())["step_length"] == 0
     torch.testing.assert_close(actor.state_dict(), before, rtol=0, atol=0)
@@ -188,7 +189,7 @@ def test_acer_replays_whole_segments_with_their_behaviour_policy(poisson, tmp_pa
     samples = spy(monkeypatch, acer.SegmentReplay, "sample")
     flags = {"replay_ratio": 3, "poisson": poisson, "lr": 0, "normalize_obs": False, "buffer_size": 40}
     train("acer", tmp_path, env="tiny_envs:Counter", **flags)
-    assert len(samples) == 18 if not poisson else 6 < len(samples) < 36
+    assert len(samples) == 15 if not poisson else 5 < len(samples) < 30  # five rollouts follow the wait
     actor = acer.load_policy(tmp_path).network
     for _, (rollout, behaviour) in samples:
         assert close(rollout.obs[1:], (rollout.obs[:-1] + 1) % 3)
@@ -203,50 +204,34 @@ def test_a_new_network_is_not_an_odd_function():
     assert (net(x) + net(-x)).std() > 0.01
 
 
-def test_acers_policy_loss_teaches_only_the_actor_and_its_value_loss_only_the_critic(tmp_path, monkeypatch):
-    reached = []
-
-    def backward(loss):
-        """Also notes which networks each of the two terms has a gradient for."""
-        for term, _ in loss.grad_fn.next_functions:
-            leaves = leaves_below(term)
-            reached.append([bool(leaves & {*group["params"]}) for group in optimizers[0][1].param_groups])
-        torch.autograd.backward(loss)
-
-    def leaves_below(node):
-        below = [leaves_below(parent) for parent, _ in node.next_functions if parent]
-        return {node.variable} if hasattr(node, "variable") else set().union(*below)
-
-    optimizers, errors = (
-        spy(monkeypatch, torch.optim, "Adam"),
-        spy(monkeypatch, torch.nn.functional, "mse_loss"),
-    )
-    monkeypatch.setattr(torch.Tensor, "backward", backward)
-    train("acer", tmp_path, total_steps=32, trust_region=False)  # which would hide a leak, by detaching
-    assert reached == [[True, False], [False, True]] * len(errors)
-    assert errors and not any(target.requires_grad for (_, target), _ in errors)
+@pytest.mark.parametrize(("rate", "other"), [("lr", "critic"), ("critic_lr", "actor")])
+@pytest.mark.parametrize("name", ["reinforce", "actor_critic", "a2c", "acer"])
+def test_each_learning_rate_moves_only_its_own_network(name, rate, other, tmp_path):
+    flags = {"lr": 0, "critic_lr": 0, "normalize_obs": False}
+    still, trained = (outcome(walk(name, tmp_path / str(lr), **flags | {rate: lr})) for lr in (0, 0.01))
+    assert [part for part in ("actor", "critic") if still[part] == trained[part]] == [other]
 
 
-@pytest.mark.parametrize("name", ["acer", "reinforce", "actor_critic"])
-def test_the_normalizer_holds_still_from_acting_to_the_end_of_the_update(name, tmp_path, monkeypatch):
-    events = []
+def test_acers_targets_and_directions_are_constants_to_its_losses():
+    """Or the value loss would teach the actor, and the policy loss the critic."""
+    probs, q = torch.full((2, 1, 2), 0.5, requires_grad=True), torch.ones(2, 1, 2, requires_grad=True)
+    target = acer.retrace(rollout_of([1, 2]), q[..., 0], q[..., 1], probs[..., 0], gamma=0.5)
+    gradient = acer.policy_gradient(probs, probs, q, torch.zeros(2, 1).long(), target, acer.Args())
+    trusted = acer.within_trust_region(gradient, probs, probs, limit=1)
+    assert not (target.requires_grad or gradient.requires_grad or trusted.requires_grad)
 
-    def note(owner, method, letter):
-        function = getattr(owner, method)
-        monkeypatch.setattr(owner, method, lambda *args: events.append(letter) or function(*args))
 
-    note(common.Envs, "step", "e")
-    note(common.Normalizer, "forward", "f")
-    note(torch.Tensor, "backward", "b")
-    note(common.Normalizer, "update", "u")
-    walk(name, tmp_path, **({} if name == "actor_critic" else {"normalize_reward": False}))
-    *iterations, rest = "".join(events).split("u")
-    assert len(iterations) > 5 and not rest
-    assert all(iteration.startswith("fe") and iteration.endswith("b") for iteration in iterations)
+@pytest.mark.parametrize("name", ["reinforce", "actor_critic", "a2c", "trpo", "acer"])
+def test_the_first_update_sees_observations_as_the_policy_that_played_did(name, tmp_path):
+    """A normaliser changes nothing until it is updated, which must wait for the update's end."""
+    on, off = (walk(name, tmp_path / str(flag), total_steps=1, normalize_obs=flag) for flag in (True, False))
+    on, off = outcome(on), outcome(off)
+    assert off["actor"].items() < on["actor"].items() and off["critic"].items() < on["critic"].items()
+    assert script(name).load_policy(tmp_path / "True").network.normalizer.count > 0
 
 
 def test_trpo_learns_from_the_actions_that_it_drew_and_not_the_clipped_ones(tmp_path, monkeypatch):
-    draws, updates = spy(monkeypatch, trpo.Actor, "sample"), spy(monkeypatch, trpo, "trust_region_step")
+    draws, updates = spy(monkeypatch, common.Gaussian, "sample"), spy(monkeypatch, trpo, "trust_region_step")
     train("trpo", tmp_path, env="Pendulum-v1", initial_std=3)
     learned_from = torch.cat([action for (_, _, action, *_), _ in updates])
     assert torch.equal(learned_from, torch.cat([action for _, action in draws]))

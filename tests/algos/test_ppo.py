@@ -33,17 +33,19 @@ def test_approximate_kl():
 
 
 @pytest.mark.parametrize("space", [Box(-1, 1, (3,)), Discrete(3), MultiDiscrete([2, 4])], ids=str)
-def test_the_written_out_distributions_are_torchs(space):
+def test_a_policy_is_the_distribution_that_torch_would_give(space):
     actor, obs = ppo.Actor(spaces_of(space), ppo.Args()), torch.randn(1, 2).repeat(20_000, 1)
     with torch.no_grad():
         for weight in actor.parameters():
             weight.normal_(0, 0.2)
-        action, output = actor.sample(obs), actor(obs)
-        log_prob, entropy = actor.log_prob_and_entropy(obs, action)
+        action, output = actor.sample_action(obs), actor.net(obs)
+        log_prob, entropy = actor(obs).log_prob(action), actor(obs).entropy()
     if isinstance(space, Box):
         parts = [distributions.Normal(output[:, i], actor.log_std[i].exp()) for i in range(3)]
     else:
-        parts = [distributions.Categorical(logits=logits) for logits in output.split(actor.choices, -1)]
+        parts = [
+            distributions.Categorical(logits=logits) for logits in output.split(actor.spaces.choices, -1)
+        ]
     assert close(log_prob, sum(part.log_prob(action[:, i]) for i, part in enumerate(parts)))
     assert close(entropy, sum(part.entropy()[0] for part in parts))
     assert close(-log_prob.mean(), entropy, 0.04)  # so the samples do come from that distribution
@@ -132,28 +134,26 @@ def test_the_value_loss_reaches_the_actors_hidden_layers_only_in_a_shared_trunk(
 
 @pytest.mark.parametrize("hidden", [(8,), ()])
 @pytest.mark.parametrize("observations", ["box", "grid"])
-def test_a_shared_trunk_gives_the_actors_own_output(observations, hidden, folder, monkeypatch):
-    calls = spy(monkeypatch, ppo, "output_and_value")
+def test_a_shared_trunk_trains_the_policy_that_plays(observations, hidden, folder, monkeypatch):
+    """The update reaches the policy by another way than `Actor.forward`, yet the two must agree."""
     flags = {"env": "tiny_envs:Spaced", "env_kwargs": {"observations": observations}, "hidden": hidden}
-    train("ppo", folder, **flags, shared_trunk=True, total_steps=32)
-    (actor, critic, obs, _), _ = calls[-1]
-    output, value = ppo.output_and_value(actor, critic, obs, shared=True)
-    assert torch.equal(output, actor(obs)) and value.shape == (len(obs),)
-
-
-def test_the_critic_sees_each_frame_of_a_rollout_once(folder, monkeypatch):
-    calls = spy(monkeypatch, ppo, "in_pieces")
-    train("ppo", folder, env="tiny_envs:Counter", total_steps=16)
-    assert [len(obs) for (_, _, obs, _), _ in calls] == [16, 6]  # then two episodes' ends and the rollout's
-
-
-def test_the_last_value_of_an_episode_is_that_of_its_own_last_observation(folder, monkeypatch):
+    flags |= {"shared_trunk": True, "normalize_obs": False, "batch_size": 16}
+    trained = train("ppo", folder / "trained", **flags, lr=0.1, total_steps=32)
     calls = spy(monkeypatch, common, "gae")
-    pieces = spy(monkeypatch, ppo, "in_pieces")
-    walk("ppo", folder, lr=0, normalize_obs=False)
-    (_, critic, *_), _ = pieces[0]
-    for (rollout, _, next_value, *_), _ in calls:
-        assert close(next_value, critic(rollout.next_obs).squeeze(-1))
+    again = train("ppo", folder / "again", **flags, lr=0, total_steps=16, init=trained)
+    [((rollout, *_), _)] = calls
+    entropy = ppo.load_policy(trained).network(rollout.obs.flatten(0, 1)).entropy()
+    assert close(curves(again)["losses/entropy"][0][1], entropy, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["ppo", "a2c", "trpo"])
+def test_the_last_value_of_an_episode_is_that_of_its_own_last_observation(name, folder, monkeypatch):
+    estimates, loops = spy(monkeypatch, common, "gae"), spy(monkeypatch, common.Run, "iterations")
+    walk(name, folder, lr=0, normalize_obs=False, **({"critic_lr": 0} if name == "a2c" else {}))
+    [((_, state), _)] = loops
+    assert any(rollout.ended[:-1].any() for (rollout, *_), _ in estimates)
+    for (rollout, _, next_value, *_), _ in estimates:
+        assert close(next_value, state["critic"](rollout.next_obs).squeeze(-1))
 
 
 def test_the_options_together_resume_exactly(tmp_path):
