@@ -117,7 +117,7 @@ def test_only_the_actors_rate_follows_a_cosine(anneal_lr, share, learn):
 
 
 def test_init_keeps_the_earlier_networks_and_normaliser(learn, tmp_path):
-    learn([3, 5], [0, 1], folder="first", total_steps=5)
+    learn([3, 5], [0, 1], folder="first", obs=np.array([1, 2]), total_steps=5)
     learn([4], [1], folder="second", obs=-1, total_steps=1, lr=0, critic_lr=0, init=tmp_path / "first")
     first, second = (checkpoint(tmp_path / name)["state"] for name in ("first", "second"))
     assert all(comparable(first[name]) == comparable(second[name]) for name in ("actor", "critic", "value"))

@@ -14,6 +14,7 @@ import freeze
 import numpy as np
 import pytest
 import support
+import tiny_envs
 import torch
 from support import checkpoint, comparable, read_json, resume, script, untimed_rows
 
@@ -45,6 +46,19 @@ def originals(tmp_path_factory):
         with tarfile.open(archive) as tar:
             tar.extractall(base / archive.parent.name, filter="data")
     return base
+
+
+@pytest.fixture(autouse=True)
+def environments_as_they_were(monkeypatch):
+    """A run of format 1 names Spaced, which gave its seed straight to its space."""
+
+    def reset(env, *, seed=None, options=None):
+        if seed is not None:
+            env.observation_space.seed(seed)
+        env.count = 0
+        return env.observation_space.sample(), {}
+
+    monkeypatch.setattr(tiny_envs.Spaced, "reset", reset)
 
 
 @pytest.fixture
