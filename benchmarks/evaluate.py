@@ -1,4 +1,4 @@
-"""Score a saved policy, and watch it, film it or record its transitions.
+"""Score a saved policy or a hand-made one, and watch it, film it or record its transitions.
 
 RUN may come from any script. The same --seed gives the same episodes.
 
@@ -6,17 +6,20 @@ RUN may come from any script. The same --seed gives the same episodes.
     python benchmarks/evaluate.py RUN --episodes 2 --video clip.gif
     python benchmarks/evaluate.py RUN --episodes 1 --snapshots --video learning.mp4
     python benchmarks/evaluate.py RUN --episodes 50 --record data.npz --epsilon 0.1
+    python benchmarks/evaluate.py --env CartPole-v1 --policy random
+    python benchmarks/evaluate.py RUN --policy module:function
 """
 
+import functools
 import importlib
 import os
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 import torch
 import tyro
@@ -27,28 +30,54 @@ if not __package__:  # run as a file, so start again inside the package
     sys.exit(importlib.import_module("benchmarks.evaluate").main())
 
 from plainrun.arrays import Array, Env
+from plainrun.environments import make_env
 from plainrun.errors import clear_errors, require
-from plainrun.flag_types import Fraction
-from plainrun.policies import Policy, play
+from plainrun.flag_types import Fraction, text_parser
+from plainrun.logs import estimate
+from plainrun.masks import ActionMask
+from plainrun.spaces import Spaces
 
-from .playing.filming import filmed, has_display
-from .playing.opening import PlayArgs, is_masked, kept_snapshots, open_loader
+from .playing.baselines import EpsilonGreedy, baseline, has_mask
+from .playing.episodes import Player, opened_env, series
+from .playing.filming import filmed, has_display, naming_the_video_extra
+from .playing.opening import SavedRun, kept_snapshots, open_run, spaces_of
+from .playing.options import ScoreArgs
 from .playing.outputs import require_extra, require_output
-from .playing.recording import EpsilonGreedy, Recording
+from .playing.recording import Recording
+
+PolicySource = Annotated[str | Callable[..., Any], text_parser("NAME", str)]
 
 
 @dataclass(kw_only=True)
-class Args(PlayArgs):
+class Args(ScoreArgs):
+    run: tyro.conf.Positional[Path | None] = None  # a run folder, meaning its last.pt, or any .pt file in it
+    policy: PolicySource | None = None  # random, or module:function, to play in place of a run's policy
+    action_mask: bool = True  # if the environment offers a mask, show it to --policy; random obeys it
     render: bool = False  # watch in a window
     video: Path | None = None  # a .gif or .mp4 file to film the episodes into; needs no display
     record: Path | None = None  # a .npz file for the transitions, which the offline scripts learn from
     epsilon: Fraction = 0.0  # the chance of a random action at each step
-    stochastic: bool = False  # draw actions from the policy, rather than take the most likely
     snapshots: bool = False  # play each step-N.pt that --keep-every kept, then last.pt
 
 
+class Lineup(NamedTuple):
+    """The policies to score, each with its label, and where they play."""
+
+    players: Iterable[tuple[str, Player]]
+    env: Env
+    spaces: Spaces
+
+
 def check(args: Args) -> None:
-    args.seeds()  # which checks --episodes and --seed
+    args.check()
+    if args.run is None:
+        require(args.env and args.policy, "give a RUN, or else --env and --policy")
+        require(not args.script, "--script needs the RUN that it trained")
+    if args.policy is None:
+        require(args.action_mask, "--no-action-mask needs --policy: a run's policy plays as it was trained")
+    else:
+        for_runs = args.snapshots or args.stochastic or args.greedy
+        require(not for_runs, "--snapshots, --stochastic and --greedy are for a run's policy: drop --policy")
     require(0 <= args.epsilon <= 1, f"--epsilon must be between 0 and 1, not {args.epsilon}")
     if args.render:
         require(not args.video, "an environment draws to a window or a file: drop --render or --video")
@@ -62,64 +91,70 @@ def check(args: Args) -> None:
         require_output("--record", args.record, ".npz")
 
 
-def make_stochastic(policy: Any) -> None:
-    """A user's older copy of common.py may know nothing of sampling, whatever the network has."""
-    can_sample = hasattr(policy, "sample") and hasattr(policy.network, "sample_action")
-    require(can_sample, "this policy cannot sample, having no sample_action: drop --stochastic")
-    policy.stochastic = True
+def saved_policies(args: Args, run: SavedRun) -> Iterator[tuple[str, Player]]:
+    """One at a time, since a run may have kept more than the memory holds."""
+    checkpoints = {"": run.path}
+    if args.snapshots:
+        checkpoints = {f"step {step:,}": path for step, path in kept_snapshots(run.path).items()}
+    for label, path in checkpoints.items():
+        yield label, run.load(path, args.samples(run.flags))
 
 
-def score(args: Args, env: Env, policy: Policy, recording: Recording) -> tuple[Array, int]:
+@contextmanager
+def open_lineup(args: Args) -> Iterator[Lineup]:
+    render_mode = "human" if args.render else "rgb_array" if args.video else None
+    with ExitStack() as cleanup:
+        run = cleanup.enter_context(open_run(args.run, args)) if args.run else None
+        if args.policy is not None:
+            make = run.make_env if run else functools.partial(make_env, args.blueprint({}))
+            env = cleanup.enter_context(opened_env(make, args.seed, render_mode))
+            masked = args.action_mask and has_mask(env)
+            env = ActionMask(env) if masked else env
+            spaces = spaces_of(env, masked)
+            yield Lineup([("", baseline(args.policy, spaces, args.seed))], env, spaces)
+        elif run:
+            env = cleanup.enter_context(run.env(args.seed, render_mode))
+            yield Lineup(saved_policies(args, run), env, run.spaces)
+
+
+def score(args: Args, env: Env, player: Player, recording: Recording) -> tuple[Array, int]:
     """Each episode's return, and the number of steps in them all."""
-    seeds = args.seeds()
-    returns, steps = np.zeros(len(seeds)), 0
-    if args.stochastic:
-        make_stochastic(policy)
-    behaviour = EpsilonGreedy(policy, args.epsilon, args.seed)
-    try:
-        with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
-            torch.default_generator.manual_seed(seeds[0])
-            for number, seed in enumerate(tqdm(seeds, unit="episode", leave=False, disable=None)):
-                for transition in play(env, behaviour, seed):
-                    returns[number] += transition[2]
-                    steps += 1
-                    if args.record:
-                        recording.add(*transition)
-    except gym.error.DependencyNotInstalled:  # environments import pygame only when they first draw
-        require_extra("drawing this environment", "pygame", "video")
-        raise
+    returns, steps = np.zeros(args.episodes), 0
+    episodes = tqdm(series(env, player, args), total=args.episodes, unit="episode", leave=False, disable=None)
+    for number, episode in enumerate(episodes):
+        for transition in episode:
+            returns[number] += transition[2]
+            steps += 1
+            if args.record:
+                recording.add(*transition)
     return returns, steps
 
 
 def summary(returns: Array, steps: int) -> str:
-    episodes = f"{len(returns):,} episodes" if len(returns) > 1 else "1 episode"
-    details = f"min {returns.min():.1f}, max {returns.max():.1f}, mean length {steps / len(returns):.1f}"
-    return f"Return {returns.mean():.1f} +/- {returns.std():.1f} over {episodes} ({details})"
+    spread = f"standard deviation {returns.std():.1f}, min {returns.min():.1f}, max {returns.max():.1f}"
+    mean = estimate(returns.mean(), returns.std(), len(returns))
+    return f"Return {mean}; {spread}; mean length {steps / len(returns):.1f}"
 
 
 def evaluate(args: Args) -> Array:
     """Play the episodes, write the files that were asked for, and give the last policy's returns."""
     check(args)
-    checkpoints = {"": args.run}
-    if args.snapshots:
-        checkpoints = {f"step {step:,}": path for step, path in kept_snapshots(args.run).items()}
-    render_mode = "human" if args.render else "rgb_array" if args.video else None
-    with open_loader(args, render_mode) as (policy, env, load), ExitStack() as cleanup:
-        unmasked = env.get_wrapper_attr("env").observation_space if is_masked(policy.spaces) else None
-        recording = Recording(policy.spaces, unmasked)
+    with naming_the_video_extra(), open_lineup(args) as (players, env, spaces), ExitStack() as cleanup:
+        recording = Recording(env, spaces.masked)
         if args.video:
             env = film = cleanup.enter_context(filmed(env, args.video))
-        for label, path in checkpoints.items():
+        for label, player in players:
             if args.video:
                 film.caption = label
-            returns, steps = score(args, env, policy if path == args.run else load(path), recording)
+            behaviour = EpsilonGreedy(player, spaces, args.epsilon, args.seed)
+            returns, steps = score(args, env, behaviour, recording)
             print(summary(returns, steps) + (f" at {label}" if label else ""))
         if args.video:
             film.save(args.video)
             print(f"Saved the clip in {args.video}")
         if args.record:
             recording.save(args.record)
-            print(f"Saved {len(recording.rows):,} transitions in {args.record}")
+            print(f"Saved {len(recording):,} transitions in {args.record}")
     return returns
 
 

@@ -20,40 +20,45 @@ if not __package__:  # run as a file, so start again inside the package
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
     sys.exit(importlib.import_module("benchmarks.export").main())
 
-from plainrun.errors import clear_errors
+from plainrun.errors import clear_errors, say
 from plainrun.files import write_atomically
 from plainrun.flag_types import Size
 
-from .exporting.agreement import verify
-from .exporting.graph import convert
-from .playing.opening import PlayArgs, open_run
+from .exporting.agreement import played, verify
+from .exporting.graph import OPSET, convert
+from .playing.opening import open_run
+from .playing.options import PlayArgs
 from .playing.outputs import require_extra, require_output
 
 
 @dataclass(kw_only=True)
 class Args(PlayArgs):
+    run: tyro.conf.Positional[Path]  # a run folder, meaning its last.pt, or any .pt file in it
     out: Path = Path("policy.onnx")  # the .onnx file to write
     episodes: Size = 3  # how many to check the file on
 
 
 def export(args: Args) -> Path:
     """Convert the policy, check the result, and only then write it."""
-    seeds = args.seeds()
+    args.check()
     require_output("--out", args.out, ".onnx")
     for module in ("onnx", "onnxscript", "onnxruntime"):
         require_extra("exporting", module, "export")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
-    with open_run(args) as (policy, env):
-        model = convert(policy)
+    with open_run(args.run, args) as run, run.env(args.seed) as env:
+        policy = run.load(args.run)
+        model = convert(policy, run.spaces)
         session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-        print(verify(session, env, policy, seeds))
+        print(verify(session, run.spaces, played(env, policy, run.spaces, args)))
+    if run.flags.get("eval_stochastic"):
+        say("The run was scored on sampled actions. The file plays as evaluate.py --greedy does.")
     write_atomically(args.out, lambda file: file.write(model))
     for role, ports in (("input ", session.get_inputs()), ("output", session.get_outputs())):
         for port in ports:
             print(f"  {role}  {port.name}: {port.type} [{', '.join(map(str, port.shape))}]")
-    print(f"Saved the policy in {args.out}")
+    print(f"Saved the policy in {args.out}, with opset {OPSET}")
     return args.out
 
 

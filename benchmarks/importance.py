@@ -6,7 +6,6 @@ showing the policy that mean in place of the feature's true value. The return lo
     python benchmarks/importance.py RUN --episodes 20 --chart importance.png
 """
 
-import functools
 import importlib
 import sys
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tyro
-from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple, flatdim, flatten, unflatten
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatdim, flatten, unflatten
 from tqdm import tqdm
 
 if not __package__:  # run as a file, so start again inside the package
@@ -29,9 +28,11 @@ from plainrun.arrays import Array, Env
 from plainrun.cameras import Camera, could_be_image
 from plainrun.errors import clear_errors, require
 from plainrun.files import write_atomically
-from plainrun.policies import Policy, play
+from plainrun.spaces import Spaces
 
-from .playing.opening import PlayArgs, is_masked, open_run
+from .playing.episodes import Player, series
+from .playing.opening import open_run
+from .playing.options import ScoreArgs
 from .playing.outputs import require_extra, require_output
 
 MOST_FEATURES = 1000  # each costs a whole evaluation
@@ -39,7 +40,8 @@ MOST_BARS = 30
 
 
 @dataclass(kw_only=True)
-class Args(PlayArgs):
+class Args(ScoreArgs):
+    run: tyro.conf.Positional[Path]  # a run folder, meaning its last.pt, or any .pt file in it
     chart: Path | None = Path("importance.png")  # a .png, .svg or .pdf file; None for the table alone
 
 
@@ -97,13 +99,36 @@ def hold(space: gym.Space[Any], feature: Feature, mean: Array, obs: Any) -> Any:
     return unflatten(space, flat)
 
 
-def baseline(env: Env, policy: Policy, seeds: list[int]) -> tuple[Array, Array]:
+@dataclass
+class Blinded:
+    """A policy that is shown one feature's mean in place of its value."""
+
+    policy: Player
+    space: gym.Space[Any]
+    feature: Feature
+    mean: Array
+
+    def __call__(self, obs: Any) -> Any:
+        return self.policy(hold(self.space, self.feature, self.mean, obs))
+
+    def reset(self) -> None:
+        self.policy.reset()
+
+
+def as_seen(spaces: Spaces) -> Any:
+    """The observation space, but a policy reads a large offset in float64 even where a Box says float32."""
+    space = spaces.observation_space
+    widened = spaces.offset is not None and isinstance(space, Box) and space.dtype == np.float32
+    return Box(-np.inf, np.inf, space.shape, np.float64) if widened else space
+
+
+def baseline(env: Env, policy: Player, space: Any, args: Args) -> tuple[Array, Array]:
     """Each episode's return, and the mean of the flattened observations that the policy acted on."""
-    returns, total, steps = np.zeros(len(seeds)), np.zeros(policy.spaces.obs_size), 0
-    for number, seed in enumerate(seeds):
-        for obs, _, reward, *_ in play(env, policy, seed):
+    returns, total, steps = np.zeros(args.episodes), np.zeros(flatdim(space)), 0
+    for number, episode in enumerate(series(env, policy, args)):
+        for obs, _, reward, *_ in episode:
             returns[number] += reward
-            total += np.asarray(flatten(policy.spaces.observation_space, obs))
+            total += np.asarray(flatten(space, obs))
             steps += 1
     return returns, total / steps
 
@@ -128,28 +153,28 @@ def draw(scores: list[Score], title: str, path: Path) -> None:
 
 def importance(args: Args) -> list[Score]:
     """Print and draw every feature's score, and give them with the most important first."""
-    seeds, scores = args.seeds(), []
-    require(len(seeds) >= 2, "--episodes must be at least 2, to give a standard error")
+    args.check()
+    require(args.episodes >= 2, "--episodes must be at least 2, to give a standard error")
     if args.chart:
         require_output("--chart", args.chart, ".png", ".svg", ".pdf")
         require_extra("--chart", "matplotlib", "plot")
-    with open_run(args) as (policy, env):
-        space = policy.spaces.observation_space
+    scores = []
+    with open_run(args.run, args) as run, run.env(args.seed) as env:
+        policy, space = run.load(args.run, args.samples(run.flags)), as_seen(run.spaces)
         found = list(features(space, np.arange(flatdim(space))))
-        if is_masked(policy.spaces):  # a false mask would have the policy act illegally
+        if run.spaces.masked:  # a false mask would have the policy act illegally
             found = [feature for feature in found if not feature.name.startswith("obs['action_mask']")]
         too_many = f"{len(found):,} features are too many to try one by one: the limit is {MOST_FEATURES:,}"
         require(len(found) <= MOST_FEATURES, too_many)
-        returns, mean = baseline(env, policy, seeds)
+        returns, mean = baseline(env, policy, space, args)
         for feature in tqdm(found, unit="feature", leave=False, disable=None):
-            held = functools.partial(hold, space, feature, mean)
-            blinded: Env = gym.wrappers.TransformObservation(env, held, space)
-            # The same seeds again, so that an episode's own luck cancels out of the difference.
-            lost = returns - [sum(step[2] for step in play(blinded, policy, seed)) for seed in seeds]
+            # The same episodes again, so that each one's own luck cancels out of the difference.
+            episodes = series(env, Blinded(policy, space, feature, mean), args)
+            lost = returns - [sum(step[2] for step in episode) for episode in episodes]
             scores.append(Score(feature.name, float(lost.mean()), float(lost.std(ddof=1) / len(lost) ** 0.5)))
     scores.sort(key=lambda score: -score.lost)
 
-    title = f"Return {returns.mean():.1f} over {len(seeds):,} episodes with every feature"
+    title = f"Return {returns.mean():.1f} over {args.episodes:,} episodes with every feature"
     width = max(len("feature"), *(len(score.name) for score in scores))
     print(f"{title}\n{'feature':<{width}}  return lost  standard error")
     for score in scores:

@@ -8,10 +8,13 @@ import numpy as np
 
 from plainrun.arrays import Array, Env
 from plainrun.errors import RunFailed, require
-from plainrun.policies import Policy, play
+from plainrun.policies import Policy
 from plainrun.spaces import Spaces
 
-from .graph import MEMORY_AXIS, Part, blank_memory, input_names, parts
+from ..playing.episodes import series
+from ..playing.options import PlayArgs
+from .graph import MEMORY_AXIS, blank_memory
+from .inputs import input_names, inputs
 
 TOLERANCE = 1e-3  # for a real number, as a share of its scale
 TIES = 0.005  # the share of steps at which rounding may tip a discrete action to its neighbour in value
@@ -20,15 +23,14 @@ BATCH_SIZES = (1, 32)  # the check alternates between these
 Arrays = dict[str, Array]  # by the file's names for them
 
 
-def played(env: Env, policy: Policy, seeds: list[int]) -> Iterator[Arrays]:
+def played(env: Env, policy: Policy, spaces: Spaces, args: PlayArgs) -> Iterator[Arrays]:
     """For each step, what the file should take and give, as a batch of one."""
-    space = policy.spaces.observation_space
-    inputs = dict(zip(input_names(space), parts(space), strict=True))
-    for seed in seeds:
+    parts = dict(zip(input_names(spaces), inputs(spaces), strict=True))
+    for episode in series(env, policy, args):
         memory = blank_memory(policy)
-        for obs, action, *_ in play(env, policy, seed):
-            step = {name: part.of(obs)[None] for name, part in inputs.items()}
-            step["action"] = Part((), policy.spaces.action_space).of(action)[None]
+        for obs, action, *_ in episode:
+            step = {name: part.of(obs)[None] for name, part in parts.items()}
+            step["action"] = np.asarray(action, spaces.action_space.dtype)[None]
             if memory is not None:
                 next_memory = policy.network.memory.clone()
                 step |= {"memory": memory.numpy(), "next_memory": next_memory.numpy()}
@@ -64,20 +66,20 @@ def has_real_actions(spaces: Spaces) -> bool:
     return bool(spaces.continuous and spaces.action_space.dtype.kind == "f")
 
 
-def verify(session: Any, env: Env, policy: Policy, seeds: list[int]) -> str:
+def verify(session: Any, spaces: Spaces, expected: Iterator[Arrays]) -> str:
     """Refuse a file that does not act as the policy does. Of one that does, say how well."""
-    inputs = [port.name for port in session.get_inputs()]
+    taken = [port.name for port in session.get_inputs()]
     outputs = [port.name for port in session.get_outputs()]
     fixed = any(isinstance(port.shape[batch_axis(port.name)], int) for port in session.get_inputs())
     require(not fixed, "this network fixes the size of its batch: use x.shape[0], not len or int")
     steps, wrong = 0, dict.fromkeys(outputs, 0)
-    for batch in batches(played(env, policy, seeds)):
+    for batch in batches(expected):
         steps += len(batch["action"])
-        results = session.run(outputs, {name: batch[name] for name in inputs})
+        results = session.run(outputs, {name: batch[name] for name in taken})
         for name, found in zip(outputs, results, strict=True):
-            wrong[name] += int(differing(policy.spaces, name, found, batch[name]).sum())
+            wrong[name] += int(differing(spaces, name, found, batch[name]).sum())
     for name, count in wrong.items():
-        allowed = 0 if name != "action" or has_real_actions(policy.spaces) else TIES * steps
+        allowed = 0 if name != "action" or has_real_actions(spaces) else TIES * steps
         if count > allowed:
             raise RunFailed(
                 f"the file's {name} differs from the policy's at {count:,} of {steps:,} steps, so it was not "

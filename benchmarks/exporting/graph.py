@@ -4,70 +4,21 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from plainrun.arrays import Array
 from plainrun.errors import BadInput, require
 from plainrun.policies import Policy
 from plainrun.spaces import Spaces
 
+from .inputs import encode, input_names, inputs
+
+OPSET = 18  # torch's own default changes from one version to the next
 MEMORY_AXIS = -2  # where torch's recurrent layers keep the batch
-
-
-class Part(NamedTuple):
-    """One array of an observation, which is one input of the file."""
-
-    keys: tuple[Any, ...]  # that lead to it through Dicts and Tuples
-    space: Any
-
-    def of(self, obs: Any) -> Array:
-        for key in self.keys:
-            obs = obs[key]
-        return np.asarray(obs, self.space.dtype).reshape(self.space.shape)
-
-
-def parts(space: Any, keys: tuple[Any, ...] = ()) -> list[Part]:
-    """In the order that Gymnasium's `flatten` lays them out."""
-    if not isinstance(space, Dict | Tuple):
-        return [Part(keys, space)]
-    children = space.items() if isinstance(space, Dict) else enumerate(space)
-    return [part for key, child in children for part in parts(child, (*keys, key))]
-
-
-def input_names(space: Any) -> list[str]:
-    paths = [[str(key) for key in part.keys] for part in parts(space)]
-    bare = [".".join(path) for path in paths]
-    if isinstance(space, Dict) and not {"", "action", "memory", "next_memory"} & set(bare):
-        return bare
-    return [".".join(["obs", *path]) for path in paths]
-
-
-def flatten(space: Any, batch: Tensor) -> Tensor:
-    """[batch, features], with a one-hot code for each discrete value."""
-    batch = batch.reshape(batch.shape[0], -1)
-    if not isinstance(space, Discrete | MultiDiscrete):
-        return batch.float()
-    counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec).tolist()
-    codes = [
-        batch[:, column, None].long() == torch.arange(start, start + count)
-        for column, (start, count) in enumerate(zip(np.ravel(space.start).tolist(), counts, strict=True))
-    ]
-    return torch.cat(codes, 1).float()
-
-
-def encode(spaces: Spaces, arrays: list[Tensor]) -> Tensor:
-    """`Spaces.encode` in torch, for a batch."""
-    if not spaces.image:
-        pairs = zip(parts(spaces.observation_space), arrays, strict=True)
-        return torch.cat([flatten(part.space, array) for part, array in pairs], 1)
-    [image] = arrays
-    axes = spaces.cameras[0].axes
-    return image.float().permute(0, *(axis + 1 for axis in axes)).reshape(-1, *spaces.obs_shape)
 
 
 def decode(spaces: Spaces, action: Tensor) -> Tensor:
@@ -90,9 +41,10 @@ def decode(spaces: Spaces, action: Tensor) -> Tensor:
 class WholePolicy(nn.Module):
     """All that `Policy` does, as a function of tensors that keeps no state."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, network: nn.Module, spaces: Spaces) -> None:
         super().__init__()
-        self.network, self.spaces = copy.deepcopy(policy.network), policy.spaces
+        self.network: Any = copy.deepcopy(network)
+        self.spaces = spaces
 
     def forward(self, arrays: list[Tensor], memory: Tensor | None = None) -> tuple[Tensor, ...]:
         obs = encode(self.spaces, arrays)
@@ -128,11 +80,12 @@ def traceable_len(network: Any) -> Iterator[None]:
         del script_globals["len"]
 
 
-def trace(policy: Policy, examples: list[Any], shapes: list[Any]) -> Any:
-    whole = WholePolicy(policy).eval()
+def trace(whole: WholePolicy, examples: list[Any], shapes: list[Any]) -> Any:
     try:
-        with traceable_len(policy.network), warnings.catch_warnings(action="ignore"):
-            return torch.onnx.export(whole, (*examples,), dynamic_shapes=shapes, dynamo=True, verbose=False)
+        with traceable_len(whole.network), warnings.catch_warnings(action="ignore"):
+            return torch.onnx.export(
+                whole, (*examples,), dynamic_shapes=shapes, opset_version=OPSET, dynamo=True, verbose=False
+            )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().split("\n")[0]
         raise BadInput(
@@ -141,26 +94,25 @@ def trace(policy: Policy, examples: list[Any], shapes: list[Any]) -> Any:
         ) from error
 
 
-def convert(policy: Policy) -> bytes:
+def convert(policy: Policy, spaces: Spaces) -> bytes:
     """The ONNX file's content."""
-    space = policy.spaces.observation_space
     batch = torch.export.Dim("batch", max=2**31)  # torch 2.7 cannot slice a batch of unbounded size
     # Examples have two rows, since torch takes a batch of one for a constant.
-    arrays = [torch.from_numpy(np.ones((2, *part.space.shape), part.space.dtype)) for part in parts(space)]
+    arrays = [torch.from_numpy(np.ones((2, *part.space.shape), part.dtype)) for part in inputs(spaces)]
     examples: list[Any] = [arrays]
     shapes: list[Any] = [[{0: batch}] * len(arrays)]
-    inputs, outputs = input_names(space), ["action"]
+    taken, given = input_names(spaces), ["action"]
     if (memory := blank_memory(policy)) is not None:
         examples.append(torch.cat([memory, memory], MEMORY_AXIS))
         shapes.append({memory.ndim + MEMORY_AXIS: batch})
-        inputs.append("memory")
-        outputs.append("next_memory")
-    program = trace(policy, examples, shapes)
+        taken.append("memory")
+        given.append("next_memory")
+    program = trace(WholePolicy(policy.network, spaces).eval(), examples, shapes)
     graph = program.model.graph
     for node in graph:
         node.metadata_props.clear()  # tracebacks, which would publish the paths on this machine
         for value in node.outputs:
             value.name = f"/{value.name}"  # or a Dict's key, such as "linear", could be taken already
-    for value, name in zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True):
+    for value, name in zip([*graph.inputs, *graph.outputs], [*taken, *given], strict=True):
         value.name = name
     return bytes(program.model_proto.SerializeToString())

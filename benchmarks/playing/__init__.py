@@ -1,1 +1,1 @@
-"""Open a saved policy and play it, for evaluate.py, export.py and importance.py."""
+"""Open a policy and play it, for evaluate.py, export.py and importance.py."""

@@ -19,6 +19,8 @@ from plainrun.arrays import Env
 from plainrun.errors import RunFailed, require
 from plainrun.files import write_atomically
 
+from .outputs import require_extra
+
 if TYPE_CHECKING:
     from PIL import Image
 
@@ -29,6 +31,16 @@ MOST_GIF_PIXELS = 2_500_000_000  # each takes a byte of memory; enough for ten e
 
 def has_display() -> bool:
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
+
+
+@contextmanager
+def naming_the_video_extra() -> Iterator[None]:
+    """Environments import pygame only when they first draw."""
+    try:
+        yield
+    except gym.error.DependencyNotInstalled:
+        require_extra("drawing this environment", "pygame", "video")
+        raise
 
 
 class Film(gym.Wrapper[Any, Any, Any, Any], ABC):

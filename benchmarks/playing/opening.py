@@ -1,48 +1,72 @@
-"""Open a run's saved policy, with an environment to play it in."""
+"""Open a run: its saved policies, and an environment to play them in."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import gymnasium as gym
-import tyro
-
 from plainrun.arrays import Env
+from plainrun.diagnosis import fits
+from plainrun.environments import Blueprint
 from plainrun.errors import BadInput, require, say
 from plainrun.files import read_checkpoint
-from plainrun.flag_types import Count, Json, Size
-from plainrun.flags import RunArgs, require_typed_env, stored_args
-from plainrun.gym_spaces import describe_space, rebuild_space
-from plainrun.isolation import episode_seed
+from plainrun.gym_spaces import describe_space
 from plainrun.policies import Policy
 from plainrun.source import source_hash
 from plainrun.spaces import Spaces
 
-from . import scripts
+from . import older_copies, scripts
+from .episodes import opened_env
+from .options import PlayArgs
 
-Loader = Callable[[Path], Policy]
+
+class SavedRun:
+    """A run with its script imported. Use `spaces`, and not a policy's own, which may be an older class."""
+
+    def __init__(self, path: Path, saved: dict[str, Any], script: ModuleType, blueprint: Blueprint) -> None:
+        self.path, self.script = path, script
+        self.flags, self.spaces = saved["args"], Spaces(**saved["spaces"])
+        self.args = older_copies.script_args(script, path)
+        vars(self.args).update(blueprint._asdict())
+
+    def load(self, checkpoint: Path, stochastic: bool = False) -> Policy:
+        policy: Policy = self.script.load_policy(checkpoint)
+        if stochastic:
+            cannot = "this policy cannot sample, having no sample_action: drop --stochastic"
+            require(older_copies.can_sample(policy), cannot)
+            policy.stochastic = True
+        return policy
+
+    def make_env(self, **overrides: Any) -> Env:
+        copy_index = self.flags.get("num_envs", 1) + 1  # the run evaluates on the copy after its last
+        try:
+            return older_copies.make_env(self.script, self.args, copy_index, **overrides)
+        except self.script.common.BadInput as error:  # which is not our class, if the script is a copy
+            raise BadInput(str(error)) from error
+
+    @contextmanager
+    def env(self, seed: int, render_mode: str | None = None) -> Iterator[Env]:
+        """The environment as the run's policies see it."""
+        with opened_env(self.make_env, seed, render_mode) as plain_env:
+            env = self.script.common.ActionMask(plain_env) if self.spaces.masked else plain_env
+            require_fit(self.spaces, spaces_of(env))
+            yield env
 
 
-@dataclass(kw_only=True)
-class PlayArgs:
-    """The flags of every tool that plays a saved policy."""
-
-    run: tyro.conf.Positional[Path]  # a run folder, meaning its last.pt, or any .pt file in it
-    episodes: Size = 10  # how many to play
-    seed: Count = 1  # of the episodes, which differ from those of training whatever its seed
-    script: Path | None = None  # your copy of the script, if that trained the run
-    env: str | None = None  # in place of the run's; a module:name must always be typed again
-    env_kwargs: Json | None = None  # a JSON object in place of the run's
-    max_episode_steps: Count | None = None  # in place of the run's limit; 0 for the environment's own
-
-    def seeds(self) -> list[int]:
-        require(self.episodes >= 1, f"--episodes must be a whole number from 1, not {self.episodes}")
-        require(self.seed >= 0, f"--seed must be a whole number from 0, not {self.seed}")
-        return [episode_seed("evaluate", self.seed, number) for number in range(self.episodes)]
+@contextmanager
+def open_run(run: Path, args: PlayArgs) -> Iterator[SavedRun]:
+    saved = read_details(run)
+    blueprint = args.blueprint(saved["args"])
+    path = args.script or own_script(saved["algo"])
+    with scripts.load(path, needs=("Args", "load_policy")) as script:
+        if source_hash(path) != saved["source_hash"]:
+            say(
+                f"{path} or its common.py differs from the code that trained this run.\n"
+                "The original is in the run's source folder; if you trust it, give it as --script."
+            )
+        yield SavedRun(run, saved, script, blueprint)
 
 
 def own_script(algo: object) -> Path:
@@ -52,60 +76,10 @@ def own_script(algo: object) -> Path:
     return matches[0]
 
 
-@contextmanager
-def open_run(args: PlayArgs, render_mode: str | None = None) -> Iterator[tuple[Policy, Env]]:
-    """The saved policy, and an environment like the one it was trained in, except as the flags say."""
-    with open_loader(args, render_mode) as (policy, env, _):
-        yield policy, env
-
-
-@contextmanager
-def open_loader(args: PlayArgs, render_mode: str | None = None) -> Iterator[tuple[Policy, Env, Loader]]:
-    """As `open_run`, with the function that loads the run's other checkpoints."""
-    saved = read_details(args.run)
-    require_typed_env(saved["args"]["env"], args.env)
-    path = args.script or own_script(saved["algo"])
-    with scripts.load(path, needs=("Args", "load_policy")) as script:
-        if source_hash(path) != saved["source_hash"]:
-            say(
-                f"{path} or its common.py differs from the code that trained this run.\n"
-                "The original is in the run's source folder; if you trust it, give it as --script."
-            )
-        policy = script.load_policy(args.run)
-        typed = {name: getattr(args, name) for name in ("env", "env_kwargs", "max_episode_steps")}
-        flags = saved["args"] | {name: value for name, value in typed.items() if value is not None}
-        known = {field.name for field in fields(script.Args)}  # an older copy lacks the flags added since
-        run_args = stored_args(script.Args, {name: flags[name] for name in flags.keys() & known})
-        with make_env(script.common, run_args, render_mode) as plain_env:
-            env = script.common.ActionMask(plain_env) if is_masked(policy.spaces) else plain_env
-            require_fit(policy.spaces, env)
-            yield policy, env, script.load_policy
-
-
-def is_masked(spaces: Spaces) -> bool:
-    return getattr(spaces, "masked", False)  # a user's older copy of common.py has no masks
-
-
 def read_details(path: Path) -> dict[str, Any]:
     """A checkpoint without its tensors. They keep the file mapped, and Windows cannot replace it then."""
     saved = read_checkpoint(path)
-    return {key: saved.get(key) for key in ("algo", "args", "step", "source_hash")}
-
-
-def make_env(its_common: ModuleType, run_args: RunArgs, render_mode: str | None) -> Env:
-    cannot_render = (
-        f"{run_args.env} cannot be shown: it must take render_mode={render_mode!r}, "
-        'and list that in metadata["render_modes"]'
-    )
-    try:
-        env: Env = its_common.make_env(run_args, **{"render_mode": render_mode} if render_mode else {})
-    except its_common.BadInput as error:
-        require(not (render_mode and "render_mode" in str(error)), cannot_render)
-        raise
-    if render_mode not in (None, *env.metadata.get("render_modes", ())):
-        env.close()
-        raise BadInput(cannot_render)
-    return env
+    return {key: saved.get(key) for key in ("algo", "args", "step", "spaces", "source_hash")}
 
 
 def kept_snapshots(run: Path) -> dict[int, Path]:
@@ -117,12 +91,11 @@ def kept_snapshots(run: Path) -> dict[int, Path]:
     return dict(sorted(({read_details(run)["step"]: run} | kept).items()))
 
 
-def require_fit(trained: Spaces, env: Env) -> None:
-    for name in ("observation", "action"):
-        old, new = (getattr(owner, f"{name}_space") for owner in (trained, env))
-        if name == "observation" and all(isinstance(space, gym.spaces.Box) for space in (old, new)):
-            fits = old.shape == new.shape  # a variant of the task may well have other bounds
-        else:
-            fits = old == rebuild_space(describe_space(new))
-        old, new = (" ".join(str(space).split()) for space in (old, new))
-        require(fits, f"the policy's {name}s are {old}, not {new}: check --env and --env-kwargs")
+def spaces_of(env: Env, masked: bool = False) -> Spaces:
+    return Spaces(describe_space(env.observation_space), describe_space(env.action_space), masked=masked)
+
+
+def require_fit(trained: Spaces, found: Spaces) -> None:
+    name = "observation" if trained.action_space == found.action_space else "action"
+    old, new = (" ".join(str(getattr(spaces, f"{name}_space")).split()) for spaces in (trained, found))
+    require(fits(trained, found), f"the policy's {name}s are {old}, not {new}: check --env and --env-kwargs")

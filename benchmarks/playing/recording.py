@@ -1,64 +1,49 @@
-"""Record a policy's transitions, with random actions among them."""
+"""Record transitions for the offline scripts."""
 
-import copy
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Box, Dict, Tuple
 
-from plainrun.arrays import Array
+from plainrun.arrays import Array, Env
 from plainrun.files import write_atomically
-from plainrun.policies import Policy
-from plainrun.spaces import Spaces
-
-from .opening import is_masked
-
-RECORDED = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")  # as in D4RL
-
-
-class EpsilonGreedy:
-    """A policy whose action is replaced by a random legal one with probability epsilon."""
-
-    def __init__(self, policy: Policy, epsilon: float, seed: int) -> None:
-        self.policy, self.reset, self.epsilon = policy, policy.reset, epsilon
-        self.space = copy.deepcopy(policy.spaces.action_space)
-        self.space.seed(seed)
-
-    def __call__(self, obs: Any) -> Any:
-        action = self.policy(obs)  # even if it goes unused: a recurrent policy must see every observation
-        return self.random_action(obs) if self.space.np_random.random() < self.epsilon else action
-
-    def random_action(self, obs: Any) -> Any:
-        spaces = self.policy.spaces
-        if not is_masked(spaces):
-            return self.space.sample()
-        masks = np.split(obs["action_mask"], np.cumsum(spaces.choices)[:-1])  # one for each part of an action
-        indices = [self.space.np_random.choice(np.flatnonzero(mask)) for mask in masks]
-        return spaces.split(spaces.decode(np.array([indices])))[0]
+from plainrun.gym_spaces import leaves
 
 
 class Recording:
-    """Transitions as the environment has them. Only Dict and Tuple observations are flattened.
+    """Transitions under D4RL's names, as the environment has them. Only a Dict or a Tuple is flattened.
 
-    For a masked run, `unmasked` is the environment's own observation space.
+    If `masked`, the outermost wrapper of `env` is the one that adds the mask.
     """
 
-    def __init__(self, spaces: Spaces, unmasked: gym.Space[Any] | None = None) -> None:
-        self.space = spaces.observation_space if unmasked is None else unmasked
-        self.wrapped = unmasked is not None and not isinstance(unmasked, gym.spaces.Dict)
-        self.rows: list[tuple[Any, ...]] = []
+    def __init__(self, env: Env, masked: bool) -> None:
+        self.space = (env.get_wrapper_attr("env") if masked else env).observation_space
+        self.masked, self.wrapped = masked, masked and not isinstance(self.space, Dict)
+        boxes = [part.dtype for part, _ in leaves(self.space) if isinstance(part, Box)]
+        self.flat_dtype = np.result_type(np.float32, *boxes)  # float32 would lose a Unix time's seconds
+        self.columns: dict[str, list[Any]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return len(self.columns["rewards"])
 
     def copy(self, obs: Any) -> Array:
         obs = obs["observation"] if self.wrapped else obs
-        if isinstance(self.space, gym.spaces.Dict | gym.spaces.Tuple):  # this takes only the space's own keys
-            return np.array(gym.spaces.flatten(self.space, obs), np.float32)
+        if isinstance(self.space, Dict | Tuple):  # this takes only the space's own keys
+            return np.array(gym.spaces.flatten(self.space, obs), self.flat_dtype)
         return np.array(obs)
 
     def add(self, obs: Any, action: Any, reward: float, next_obs: Any, terminal: bool, timeout: bool) -> None:
-        row = self.copy(obs), action, reward, self.copy(next_obs), terminal, timeout and not terminal
-        self.rows.append(row)
+        row = {"observations": self.copy(obs), "actions": action, "rewards": reward}
+        row |= {"next_observations": self.copy(next_obs)}
+        row |= {"terminals": terminal, "timeouts": timeout and not terminal}
+        if self.masked:
+            row |= {"action_masks": obs["action_mask"], "next_action_masks": next_obs["action_mask"]}
+        for name, value in row.items():
+            self.columns[name].append(value)
 
     def save(self, path: Path) -> None:
-        arrays: dict[str, Any] = dict(zip(RECORDED, zip(*self.rows, strict=True), strict=True))
+        arrays: dict[str, Any] = self.columns
         write_atomically(path, lambda file: np.savez_compressed(file, **arrays))

@@ -1,7 +1,6 @@
 """benchmarks/importance.py, on a policy whose reliance on each feature is known."""
 
 import sys
-from contextlib import nullcontext
 
 import gymnasium as gym
 import matplotlib
@@ -10,10 +9,12 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple, flatdim, flatten
 from PIL import Image
-from support import script, train
+from support import train
 
 import common
 from benchmarks import importance
+from plainrun.isolation import episode_seed
+from plainrun.policies import play
 
 ENV = "test_importance:Guess"
 
@@ -53,7 +54,8 @@ def features(space):
 def test_noise_scores_zero_and_the_cue_what_it_is_worth(perfect, tmp_path, capsys):
     args = importance.Args(run=perfect, env=ENV, episodes=40, chart=tmp_path / "chart.png")
     # Held at its mean, the cue always looks positive, which costs 10 in each episode where it is not.
-    lost = np.array([10 * (Guess().reset(seed=seed)[0]["cue"] < 0) for seed in args.seeds()])
+    seeds = [episode_seed("evaluate", 1, number) for number in range(40)]
+    lost = np.array([10 * (Guess().reset(seed=seed)[0]["cue"] < 0) for seed in seeds])
     error = lost.std(ddof=1) / 40**0.5
     assert 0 < lost.mean() < 4
     assert importance.importance(args) == [
@@ -122,12 +124,56 @@ def test_holding_a_channel_leaves_the_environments_array_alone():
     assert held[..., 0].all() and not held[..., 1].any() and image.all()
 
 
-def test_the_policy_is_reset_before_every_episode(perfect, monkeypatch):
-    policy, resets = script("ppo").load_policy(perfect), []
-    policy.reset = lambda: resets.append(True)
-    monkeypatch.setattr(importance, "open_run", lambda _: nullcontext((policy, Guess())))
-    importance.importance(importance.Args(run=perfect, episodes=4, chart=None))
-    assert len(resets) == 4 * 3  # with every feature, then without each of the two
+class Days(gym.Env):
+    """Pays the number of its episodes so far, whatever the policy does, and no seed rewinds that."""
+
+    observation_space, action_space, day = Box(0, 1, (1,)), Discrete(2), 0
+
+    def reset(self, *, seed=None, options=None):
+        self.day += 1
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), self.day, True, False, {}
+
+
+def test_each_feature_is_tried_on_the_same_days(folder):
+    run = train("ppo", folder, env=Days)
+    assert importance.importance(importance.Args(run=run, env=Days, chart=None)) == [("obs[0]", 0, 0)]
+
+
+class Needle(Days):
+    """A clock that reads 2e9 and a few seconds, which its float32 Box cannot hold, beside a constant."""
+
+    observation_space = Box(0, np.inf, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.late = self.np_random.integers(2)
+        return np.array([2e9 + 10 * self.late, 1]), {}
+
+    def step(self, action):
+        return np.array([2e9, 1]), float(action == self.late), True, False, {}
+
+
+def test_holding_one_feature_does_not_round_another(folder):
+    saved = common.read_checkpoint(train("ppo", folder, env=Needle, hidden=(), normalize_obs=False))
+    saved["spaces"]["offset"] = [2e9 + 5, 0]
+    saved["policy"] |= {"net.0.weight": torch.tensor([[-1.0, 0], [1, 0]]), "net.0.bias": torch.zeros(2)}
+    torch.save(saved, folder / "perfect.pt")
+    clock, constant = importance.importance(
+        importance.Args(run=folder / "perfect.pt", env=Needle, chart=None)
+    )
+    assert clock.name == "obs[0]" and clock.lost > 0 and constant == ("obs[1]", 0, 0)
+
+
+def test_a_recurrent_policy_is_reset_while_a_feature_is_held():
+    class Memory(list):
+        __call__, reset = list.append, list.clear
+
+    memory, space = Memory(["the last episode"]), Days.observation_space
+    list(play(Days(), importance.Blinded(memory, space, features(space)["obs[0]"], np.array([0.5])), seed=1))
+    assert memory == [0.5]
 
 
 @pytest.mark.parametrize(

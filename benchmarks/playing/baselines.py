@@ -1,0 +1,105 @@
+"""Policies that were not learned: random actions, and a user's own controller."""
+
+import copy
+import importlib
+import os
+import reprlib
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from plainrun.arrays import Env
+from plainrun.errors import BadInput, require
+from plainrun.isolation import Isolated
+from plainrun.masks import offers_mask
+from plainrun.spaces import Spaces
+
+from .episodes import Player
+
+
+class RandomPolicy:
+    """Every legal action is as likely as any other."""
+
+    def __init__(self, spaces: Spaces, seed: int) -> None:
+        self.spaces, self.space = spaces, copy.deepcopy(spaces.action_space)
+        self.space.seed(seed)
+
+    def __call__(self, obs: Any) -> Any:
+        spaces = self.spaces
+        if not spaces.masked:
+            return self.space.sample()
+        masks = np.split(obs["action_mask"], np.cumsum(spaces.choices)[:-1])  # one for each part of an action
+        indices = [self.space.np_random.choice(np.flatnonzero(mask)) for mask in masks]
+        return spaces.split(spaces.decode(np.array([indices])))[0]
+
+    def reset(self) -> None:
+        pass
+
+
+class EpsilonGreedy:
+    """A policy whose action is replaced by a random legal one with probability epsilon."""
+
+    def __init__(self, policy: Player, spaces: Spaces, epsilon: float, seed: int) -> None:
+        self.policy, self.epsilon, self.random = policy, epsilon, RandomPolicy(spaces, seed)
+
+    def __call__(self, obs: Any) -> Any:
+        action = self.policy(obs)  # even if it goes unused: a recurrent policy must see every observation
+        return self.random(obs) if self.random.space.np_random.random() < self.epsilon else action
+
+    def reset(self) -> None:
+        self.policy.reset()
+
+
+class Controller:
+    """A user's function from an observation to an action. A class is built, and its `reset` is called."""
+
+    def __init__(self, source: Callable[..., Any], spaces: Spaces) -> None:
+        self.control, self.spaces = source() if isinstance(source, type) else source, spaces
+        require(callable(self.control), "a class given as --policy needs a method __call__(self, obs)")
+
+    def __call__(self, obs: Any) -> Any:
+        space, action = self.spaces.action_space, self.control(copy.deepcopy(obs))  # it may write to `obs`
+        with suppress(TypeError, ValueError), np.errstate(invalid="ignore", over="ignore"):
+            given = np.asarray(action)
+            member = given.astype(space.dtype).reshape(space.shape)
+            shaped = given.dtype.kind in "biuf" and given.squeeze().shape == member.squeeze().shape
+            exact = space.dtype.kind == "f" or np.array_equal(given.ravel(), member.ravel())
+            if shaped and exact and np.isfinite(member).all() and member in space:
+                return self.spaces.split(member[None])[0]
+        fault = f"--policy gave the action {reprlib.repr(action)}, which is not in {space}"
+        raise BadInput(" ".join(fault.split()))
+
+    def reset(self) -> None:
+        if hasattr(self.control, "reset"):
+            self.control.reset()
+
+
+def baseline(policy: str | Callable[..., Any], spaces: Spaces, seed: int) -> Player:
+    if policy == "random":
+        return RandomPolicy(spaces, seed + 1)  # --epsilon draws from `seed`
+    return Controller(policy if callable(policy) else find_controller(policy), spaces)
+
+
+def find_controller(typed: str) -> Callable[..., Any]:
+    module, _, name = typed.rpartition(":")
+    named = all(word.isidentifier() for word in [*module.split("."), name]) and not module.endswith(".py")
+    require(named, f"--policy takes random, or module:function with no path and no .py, not {typed}")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found: Callable[..., Any] | None = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):  # the module exists, and lacks one that it imports
+            raise
+        raise BadInput(f"cannot import {module}: check --policy") from error
+    if not callable(found):
+        raise BadInput(f"{module} has no function {name}: check --policy")
+    return found
+
+
+def has_mask(env: Env) -> bool:
+    obs, info = Isolated(env).reset(seed=0)
+    return offers_mask(env, obs, info)
