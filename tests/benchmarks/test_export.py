@@ -1,20 +1,23 @@
 """benchmarks/export.py: the written file, run by onnxruntime alone, beside `load_policy`."""
 
+import copy
 import shutil
 import sys
 import tarfile
 
 import gymnasium as gym
 import numpy as np
+import played
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete
-from support import ROOT, SCRIPTS, contents, fields, sampled, script, tiny_env, train, walk
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from played import empty_folder  # noqa: F401
+from support import PIXEL_SCRIPTS, ROOT, SCRIPTS, contents, fields, sampled, script, tiny_env, train, walk
 from tiny_envs import SPACES, Spaced
 
 import common
 from benchmarks import export
-from plainrun.files import read_config
+from plainrun.files import read_checkpoint, read_config
 from plainrun.policies import play
 
 SPACED = "tiny_envs:Spaced"
@@ -27,26 +30,8 @@ def some_quick(parameter, names, quick):
     return pytest.mark.parametrize(parameter, marked)
 
 
-@pytest.fixture(autouse=True)
-def no_telemetry(monkeypatch):
-    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Runs the command in the test's folder, and gives its status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["export.py", *map(str, words)])
-        try:
-            export.main()
-        except SystemExit as stop:
-            return stop.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    return run
+def command(*words):
+    return played.command(*words, tool=export)
 
 
 def shaken(run, spread=3.0):
@@ -62,7 +47,7 @@ def shaken(run, spread=3.0):
 def exported(checkpoint, **flags):
     import onnxruntime
 
-    env = common.read_checkpoint(checkpoint)["args"]["env"]
+    env = read_checkpoint(checkpoint)["args"]["env"]
     out = export.export(export.Args(run=checkpoint, env=env, out=checkpoint.parent / "policy.onnx", **flags))
     return onnxruntime.InferenceSession(out)
 
@@ -176,6 +161,60 @@ def test_stacked_colour_frames_go_in_as_they_are(folder):
     assert policy.spaces.obs_shape == (6, 36, 40) and np.ptp(found, axis=0).max() > 0.1
 
 
+def cameras(kind):
+    """An image beside other parts. The "masked" one is alone, until its mask makes it part of a Dict."""
+    env, large, small = Spaced("channels_last", "lopsided"), SPACES["channels_last"], SPACES["grid"]
+    if kind == "masked":
+        env.action_space, env.action_masks = Discrete(9), lambda: np.arange(9) % 3 > 0
+    else:
+        parts = {"eye": large, "joints": Box(-1, 1, (2,)), "map": small}
+        env.observation_space = copy.deepcopy(Dict(parts) if kind == "dict" else Tuple(parts.values()))
+    return env
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("ppo", "dict"),
+        pytest.param("ppo", "tuple", marks=pytest.mark.slow),
+        *(pytest.param(name, "masked", marks=pytest.mark.slow) for name in PIXEL_SCRIPTS),
+    ],
+)
+def test_a_camera_goes_in_beside_other_parts(name, kind, folder):
+    checkpoint = shaken(train(name, folder, env="test_export:cameras", env_kwargs={"kind": kind}), spread=1.5)
+    session, policy = exported(checkpoint), script(name).load_policy(checkpoint)
+    each, batch = samples(policy.spaces.observation_space)
+    inputs = dict(batch) if kind != "tuple" else {f"obs.{index}": part for index, part in enumerate(batch)}
+    [found] = session.run(["action"], inputs)
+    assert_same_actions(found, policy, each)
+    assert policy.spaces.cameras and session.get_inputs()[0].type == "tensor(uint8)"
+    assert len(np.unique(found, axis=0)) > 1
+
+
+class Clock(Spaced):
+    """A Unix time that moves by less than float32 can tell, alone in a Box or in a Dict."""
+
+    def __init__(self, nested):
+        super().__init__(actions="unbounded")
+        time = Box(2e9, 2e9 + 8, (1,), np.float64)
+        self.observation_space = Dict(level=Box(-1, 1, (1,)), time=time) if nested else time
+
+
+@some_quick("nested", [True, False], quick=(True,))
+def test_a_large_offset_is_removed_before_the_cast_to_float32(nested, folder):
+    checkpoint = shaken(
+        train("ppo", folder, env="test_export:Clock", env_kwargs={"nested": nested}), spread=1.0
+    )
+    inputs = {"obs": 2e9 + np.arange(8.0)[:, None]}
+    each = list(inputs["obs"])
+    if nested:
+        inputs = {"time": inputs["obs"], "level": np.zeros((8, 1), np.float32)}
+        each = [{"time": time, "level": np.zeros(1)} for time in each]
+    [found] = exported(checkpoint).run(["action"], inputs)
+    assert_same_actions(found, script("ppo").load_policy(checkpoint), each)
+    assert len(np.unique(found, axis=0)) == 8
+
+
 def keyed(keys):
     env = Spaced(continuous=True)
     env.observation_space = Dict({keys[0]: Discrete(3, start=1), keys[1]: Box(-1, 1, (2,))})
@@ -198,7 +237,8 @@ def pendulum(tmp_path_factory):
     return train("ppo", tmp_path_factory.mktemp("pendulum"), env="Pendulum-v1", max_episode_steps=20)
 
 
-def test_a_users_copy_is_exported_as_one_file_without_local_paths(command, pendulum, tmp_path):
+def test_a_users_copy_is_exported_as_one_file_without_local_paths(pendulum, tmp_path):
+    import onnx
     import onnxruntime
 
     mine, before = (
@@ -213,6 +253,7 @@ def test_a_users_copy_is_exported_as_one_file_without_local_paths(command, pendu
     obs = np.float32([[0.25, 0, 0], [-0.125, 0, 0], [0.5, 0, 0]])
     [action] = onnxruntime.InferenceSession("mine.onnx").run(["action"], {"obs": obs})
     assert action.tolist() == [[1.5], [-0.75], [2]]  # doubled, since torques reach 2, and clipped
+    assert [entry.version for entry in onnx.load("mine.onnx").opset_import] == [18] and "opset 18" in out
     assert b".py" not in (tmp_path / "mine.onnx").read_bytes()
 
 
@@ -225,16 +266,14 @@ def test_a_users_copy_is_exported_as_one_file_without_local_paths(command, pendu
         (["obs = obs.reshape(int(obs.shape[0]), 3)"], 2, "fixes the size of its batch"),
     ],
 )
-def test_a_policy_that_the_file_would_not_match_is_not_written(
-    command, pendulum, tmp_path, lines, status, message
-):
+def test_a_policy_that_the_file_would_not_match_is_not_written(pendulum, tmp_path, lines, status, message):
     (tmp_path / "policy.onnx").write_text("an older file")
     found, _, error = command(shaken(pendulum), "--script", with_best_action(tmp_path, *lines))
     assert found == status and message in error
     assert (tmp_path / "policy.onnx").read_text() == "an older file"
 
 
-def test_a_released_run_is_exported_by_its_own_script_and_older_common(command, tmp_path):
+def test_a_released_run_is_exported_by_its_own_script_and_older_common(tmp_path):
     with tarfile.open(ROOT / "tests" / "released" / "format-1" / "runs.tar.xz") as tar:
         tar.extractall(members=[item for item in tar if item.name.startswith("dqn-frames/")], filter="data")
     env = read_config(tmp_path / "dqn-frames")["args"]["env"]
@@ -243,7 +282,7 @@ def test_a_released_run_is_exported_by_its_own_script_and_older_common(command, 
     assert status == 0 and "obs: tensor(uint8) [batch, 4," in out and "differs" not in error
 
 
-def test_a_memory_that_does_not_start_as_zeros_is_refused(command, folder, tmp_path):
+def test_a_memory_that_does_not_start_as_zeros_is_refused(folder, tmp_path):
     mine = copy_with(tmp_path, "ppo_lstm", ("self.memory = torch.zeros", "self.memory = torch.ones"))
     status, _, error = command(train("ppo_lstm", folder), "--script", mine)
     assert status == 2 and "one tensor of zeros" in error
@@ -255,10 +294,11 @@ def test_a_memory_that_does_not_start_as_zeros_is_refused(command, folder, tmp_p
         (["--out", "last.pt"], "--out must end in .onnx"),
         (["--out", "nowhere/policy.onnx"], "cannot write nowhere/policy.onnx"),
         (["--episodes", 0], "--episodes must be"),
+        (["--episodes", "1e12"], "--episodes must be"),
         ([], 'pip install ".[export]"'),
     ],
 )
-def test_bad_input_is_refused_before_any_work(command, pendulum, tmp_path, monkeypatch, words, message):
+def test_bad_input_is_refused_before_any_work(pendulum, tmp_path, monkeypatch, words, message):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     status, _, error = command(pendulum, *words)
     assert status == 2 and message in error and not list(tmp_path.iterdir())

@@ -9,10 +9,11 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple, flatdim, flatten
 from PIL import Image
+from played import Days
 from support import train
 
-import common
 from benchmarks import importance
+from plainrun.files import read_checkpoint
 from plainrun.isolation import episode_seed
 from plainrun.policies import play
 
@@ -41,7 +42,7 @@ class Guess(gym.Env):
 def perfect(tmp_path_factory):
     """A linear policy that is always right. The noise has a weight too, but too small to sway it."""
     run = train("ppo", tmp_path_factory.mktemp("guess"), env=ENV, hidden=(), normalize_obs=False)
-    saved = common.read_checkpoint(run)
+    saved = read_checkpoint(run)
     saved["policy"] |= {"net.0.weight": torch.tensor([[0, -1], [0.1, 1]]), "net.0.bias": torch.zeros(2)}
     torch.save(saved, run / "perfect.pt")
     return run / "perfect.pt"
@@ -124,19 +125,6 @@ def test_holding_a_channel_leaves_the_environments_array_alone():
     assert held[..., 0].all() and not held[..., 1].any() and image.all()
 
 
-class Days(gym.Env):
-    """Pays the number of its episodes so far, whatever the policy does, and no seed rewinds that."""
-
-    observation_space, action_space, day = Box(0, 1, (1,)), Discrete(2), 0
-
-    def reset(self, *, seed=None, options=None):
-        self.day += 1
-        return np.ones(1, np.float32), {}
-
-    def step(self, action):
-        return np.ones(1, np.float32), self.day, True, False, {}
-
-
 def test_each_feature_is_tried_on_the_same_days(folder):
     run = train("ppo", folder, env=Days)
     assert importance.importance(importance.Args(run=run, env=Days, chart=None)) == [("obs[0]", 0, 0)]
@@ -157,7 +145,7 @@ class Needle(Days):
 
 
 def test_holding_one_feature_does_not_round_another(folder):
-    saved = common.read_checkpoint(train("ppo", folder, env=Needle, hidden=(), normalize_obs=False))
+    saved = read_checkpoint(train("ppo", folder, env=Needle, hidden=(), normalize_obs=False))
     saved["spaces"]["offset"] = [2e9 + 5, 0]
     saved["policy"] |= {"net.0.weight": torch.tensor([[-1.0, 0], [1, 0]]), "net.0.bias": torch.zeros(2)}
     torch.save(saved, folder / "perfect.pt")
