@@ -22,6 +22,14 @@ def leaves(space: gym.Space[Any], start: int = 0) -> Iterator[tuple[gym.Space[An
         start += gym.spaces.flatdim(part)
 
 
+def flatten(space: Any, obs: Any) -> Array:
+    """As Gymnasium flattens, but in float64 whatever a Box declares, so that nothing is rounded yet."""
+    if isinstance(space, Dict | Tuple):
+        keys = space.keys() if isinstance(space, Dict) else range(len(space))
+        return np.concatenate([flatten(space[key], obs[key]) for key in keys])  # type: ignore[index]
+    return np.asarray(obs if isinstance(space, Box) else gym.spaces.flatten(space, obs), np.float64).ravel()
+
+
 def require_member(space: gym.Space[Any], obs: Any, cast: bool = True) -> None:
     """Refuse an observation that would be misread. Another dtype, or a Box's bounds exceeded, is no harm."""
     if isinstance(space, Dict):

@@ -73,5 +73,9 @@ def why_not(saved: dict[str, Any], algo: str, args: RunArgs, ours: dict[str, Any
         key = min(ours.keys() ^ (theirs or {}).keys())
         return f"That run had {flags}" if flags else f"Only one of the two has {key}"
     key = next(key for key in ours if ours[key].shape != theirs[key].shape)
-    shapes = f"{key} has the shape {tuple(theirs[key].shape)} there, and {tuple(ours[key].shape)} here"
-    return f"That run of {saved['algo']}.py had {flags}" if flags else shapes
+    shapes = f"{key} has the shape {tuple(theirs[key].shape)}, not {tuple(ours[key].shape)}"
+    return (
+        f"That run of {saved['algo']}.py had {flags}"
+        if flags
+        else f"In that run of {saved['algo']}.py, {shapes}"
+    )

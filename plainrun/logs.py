@@ -27,6 +27,7 @@ from plainrun.flags import is_importable
 from plainrun.folder import COLUMNS, RunFolder
 from plainrun.source import PROJECT
 from plainrun.state import as_tensor
+from plainrun.stored_values import storable
 
 
 class Curves:
@@ -73,7 +74,8 @@ class Logs:
             content = self.take_rows(table, with_header=True)
             write_atomically(self.folder.file(f"{table}.csv"), operator.methodcaller("write", content))
         self.open_curves(step + 1, cleanup)
-        hidden = not (sys.stderr and (sys.stderr.isatty() or "ipykernel" in sys.modules))
+        notebook = type(sys.stderr).__module__.startswith("ipykernel")
+        hidden = not (sys.stderr and (sys.stderr.isatty() or notebook))
         self.bar = tqdm(total=self.total_steps, initial=step, unit="step", unit_scale=True, disable=hidden)
 
     def open_curves(self, first_step: int, cleanup: ExitStack) -> None:
@@ -127,7 +129,7 @@ class Logs:
                 check_finite(name, float(value.sum()) if isinstance(value, Tensor) else value, step)
 
     def write_metrics(self, step: int, speed: float) -> None:
-        score = f"return {np.mean(self.recent_returns):.1f}" if self.recent_returns else "no episode yet"
+        score = f"return {rounded(np.mean(self.recent_returns))}" if self.recent_returns else "no episode yet"
         if not self.recent_returns and "validation_loss" in self.metrics:
             score = f"validation loss {self.metrics['validation_loss']:.3g}"
         points: dict[str, Tensor | float] = {"charts/SPS": speed}
@@ -155,6 +157,15 @@ class Logs:
         env = ["--env", name if is_importable(name) else "MODULE:NAME"] if ":" in name else []
         return shlex.join([*program, *flags, str(self.folder.path), *env])
 
+    def how_to_resume(self) -> str:
+        """A command or, if only Python can give the environment or one of its arguments, a call."""
+        args, script = self.folder.args, self.folder.script
+        again = [name for name in ("env_kwargs", "eval_env_kwargs") if not storable(getattr(args, name))]
+        if is_importable(args.env_name) and not again:
+            return self.command(script, "--resume")
+        given = ", ".join(f"{name}=..." for name in ("env", *again))
+        return f"{script.stem}.train({script.stem}.Args(resume={str(self.folder.path)!r}, {given}))"
+
     def conclude(self, step: int, seconds: float, result: dict[str, Any]) -> None:
         self.bar.close()
         folder, script, home = self.folder.path, self.folder.script, PROJECT
@@ -174,7 +185,14 @@ class Logs:
         say("\n".join(filter(None, lines)), sys.stdout)
 
 
+def rounded(value: Any, size: Any = 0) -> str:
+    """With one decimal or, for a value and a `size` that are both below 1, three digits of the larger."""
+    size = max(abs(value), size)
+    return f"{value:.{2 - math.floor(math.log10(size)) if 0 < size < 1 else 1}f}"
+
+
 def estimate(mean: Any, std: Any, episodes: int) -> str:
     if episodes < 2:
-        return f"{mean:.1f} (1 episode)"
-    return f"{mean:.1f} +/- {std / math.sqrt(episodes - 1):.1f} (standard error, {episodes} episodes)"
+        return f"{rounded(mean)} (1 episode)"
+    error = std / math.sqrt(episodes - 1)
+    return f"{rounded(mean, error)} +/- {rounded(error, abs(mean))} (standard error, {episodes} episodes)"

@@ -17,7 +17,7 @@ from plainrun import diagnosis
 from plainrun.arrays import Array, check_finite
 from plainrun.copies import Copies, Outcome
 from plainrun.datasets import Dataset
-from plainrun.errors import require, say
+from plainrun.errors import BadInput, require, say
 from plainrun.evaluation import Evaluator
 from plainrun.files import read_checkpoint
 from plainrun.flags import RunArgs
@@ -154,7 +154,10 @@ class Run:
         """Start the folder, or pick up from its last.pt. False for a finished run, which stays untouched."""
         args, folder, logs = self.args, self.folder, self.logs
         if args.eval_env_kwargs and self.evaluator.episodes:  # a mistake in them must not wait for its turn
-            fits = diagnosis.fits(self.spaces, self.evaluator.build_env())
+            try:
+                fits = diagnosis.fits(self.spaces, self.evaluator.build_env())
+            except BadInput as error:
+                raise BadInput(f"with --eval-env-kwargs, {error}") from error
             require(fits, f"with --eval-env-kwargs, {args.env_name} has other spaces than it trains with")
         if args.dry_run:
             self.introduce()
@@ -190,7 +193,8 @@ class Run:
     def end_iteration(self) -> None:
         args, evaluator, last = self.args, self.evaluator, self.finished
         self.saved, evaluator.due = False, last or bool(self.due(evaluator.every))
-        if last or self.due(args.log_every):
+        may_be_last = last or (evaluator.due and args.stop_at_return is not None)
+        if may_be_last or self.due(args.log_every):
             self.logs.write_metrics(self.step, speed=self.step / self.train_seconds)
         if self.due(args.keep_every):
             self.save(f"step-{self.step}.pt")
@@ -226,7 +230,7 @@ class Run:
         if self.signals.number:
             self.save_last()
             self.logs.bar.close()
-            say(f"Saved at step {self.step:,}. To go on:\n  {self.logs.command(self.script, '--resume')}")
+            say(f"Saved at step {self.step:,}. To go on:\n  {self.logs.how_to_resume()}")
             if self.signals.number == signal.SIGINT:
                 raise KeyboardInterrupt from None  # which a notebook survives
             sys.exit(128 + self.signals.number)

@@ -4,10 +4,11 @@ A layer with a `state_dict` says that itself. Otherwise it is the plain attribut
 objects that it holds. Random generators are always kept, and are looked for further down.
 """
 
+import functools
 import math
 import random
 import sys
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,8 @@ from plainrun.errors import BadInput
 
 SCALARS = {int, float, bool, str, bytes, type(None)}
 CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+DICTS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict}  # a defaultdict, by its factory:
+DICTS |= {kind.__name__: functools.partial(defaultdict, kind) for kind in (int, float, list, set)}
 # An attribute with more items than this counts as data, not state. 64 bytes of an array are one item.
 AT_EACH_EPISODE, AT_EACH_SAVE = 1_000, 100_000
 MUTABLE = {"array", "tensor", "dict", "list", "set", "deque"}
@@ -78,7 +81,12 @@ def freeze(value: Any, room: float = math.inf) -> Any:
             raise NotPlain
         share = room / max(len(value), 2)
         if isinstance(value, dict):
-            return "dict", [(freeze(key, share), freeze(item, share)) for key, item in value.items()]
+            items = [(freeze(key, share), freeze(item, share)) for key, item in value.items()]
+            return (
+                "dict",
+                items,
+                getattr(value.default_factory if kind is defaultdict else kind, "__name__", ""),
+            )
         return kind.__name__, [freeze(item, share) for item in value], getattr(value, "maxlen", None)
     if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
         return "tensor", freeze(value.numpy(force=True), room)
@@ -94,8 +102,8 @@ def thaw(frozen: Any) -> Any:
         case ("array" | "number") as kind, dtype, shape, data:
             array = np.frombuffer(data, dtype).reshape(shape).copy()
             return array if kind == "array" else array[()]
-        case "dict", items:
-            return {thaw(key): thaw(item) for key, item in items}
+        case "dict", items, kind:
+            return DICTS.get(kind, dict)({thaw(key): thaw(item) for key, item in items})
         case "tensor", array:
             return sys.modules["torch"].from_numpy(thaw(array))
         case kind, items, maxlen:

@@ -2,9 +2,15 @@
 
 import ast
 import hashlib
+import importlib.util
 import sys
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
+
+import gymnasium as gym
+
+from plainrun.stored_values import name_of
 
 PLAINRUN = Path(__file__).resolve().parent
 # The folder with algos/ and benchmarks/: a checkout, or else the package plainrl that a wheel puts beside us.
@@ -44,17 +50,29 @@ def source_files(script: Path) -> dict[str, Path]:
 
 
 def environment_files(env: str) -> dict[str, Path]:
-    """The user's own module that `module:name` names, and those that it imports from beside it."""
-    name = env.rpartition(":")[0]
-    path = Path(getattr(sys.modules.get(name), "__file__", None) or "").resolve()
-    installed = any(
-        path.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib")
-    )
-    if installed or path.suffix != ".py" or not path.is_file():
+    """The user's own modules that `module:name` names, and that an id's entry point does."""
+    module, _, name = env.rpartition(":")
+    entry_point = name_of(gym.registry[name].entry_point) if name in gym.registry else ""
+    return module_files(module) | module_files(entry_point.rpartition(":")[0])
+
+
+def module_files(name: str) -> dict[str, Path]:
+    """A module that is not installed, with the packages that hold it and what it imports from beside it."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    with suppress(ImportError, ValueError, AttributeError):  # only the workers may have imported it
+        file = file or importlib.util.find_spec(name).origin  # type: ignore[union-attr]
+    path = Path(file or "").resolve()
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    if (
+        installed
+        or path.is_relative_to(sysconfig.get_path("stdlib"))
+        or path.suffix != ".py"
+        or not path.is_file()
+    ):
         return {}
     root = path.parents[name.count(".") + (path.name == "__init__.py")]
-    files = [path, *own_modules(path, root)]
-    return {file.relative_to(root).as_posix(): file for file in files}
+    files = {file.relative_to(root).as_posix(): file for file in (path, *own_modules(path, root))}
+    return module_files(name.rpartition(".")[0]) | files
 
 
 def source_hash(script: Path) -> str:

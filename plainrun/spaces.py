@@ -14,7 +14,7 @@ from torch import Tensor
 from plainrun.arrays import Array
 from plainrun.cameras import Camera
 from plainrun.errors import require
-from plainrun.gym_spaces import leaves, rebuild_space, require_member
+from plainrun.gym_spaces import flatten, leaves, rebuild_space, require_member
 
 LARGE_OFFSET = 1e4  # from here on, float32 rounds to a thousandth or worse
 
@@ -115,9 +115,7 @@ class Spaces:
     def flatten(self, obs: Any) -> Array:
         """One raw observation as a vector, with categories one-hot, and before any rounding."""
         require_member(self.observation_space, obs)
-        if isinstance(self.observation_space, Box):
-            return np.asarray(obs, np.float64).ravel()
-        return np.asarray(gym.spaces.flatten(self.observation_space, obs))
+        return flatten(self.observation_space, obs)
 
     def part(self, obs: Tensor, name: str) -> Tensor:
         """The part of a Dict that has this name, from encoded observations [..., obs_size]."""

@@ -43,13 +43,16 @@ def name_of(env: Any) -> str:
         return f"{name_of(env.func)}(...)"
     if isinstance(env, str):
         return env
-    named = env if hasattr(env, "__qualname__") else type(env)
-    return f"{named.__module__}:{named.__qualname__}"
+    return (
+        f"{env.__module__}:{env.__qualname__}"
+        if hasattr(env, "__qualname__")
+        else f"{name_of(type(env))}(...)"
+    )
 
 
 def tag(value: Any) -> Any:
     """JSON from which `untag` makes an equal value of the same types. Raises TypeError if there is none."""
-    if isinstance(value, np.generic):
+    if isinstance(value, np.float64 | np.int64 | np.bool_ | np.str_):  # which act as Python's own
         value = value.item()
     if type(value) in (int, float, bool, str, type(None)):
         return value
@@ -61,8 +64,9 @@ def tag(value: Any) -> Any:
         if all(type(key) is str and not key.startswith("$") for key in value):
             return {key: tag(item) for key, item in value.items()}
         return {"$dict": [[tag(key), tag(item)] for key, item in value.items()]}
-    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.size <= LARGEST_STORED:
-        return {"$array": value.tolist(), "dtype": value.dtype.name}
+    array = type(value) is np.ndarray or isinstance(value, np.generic)
+    if array and value.dtype.kind in "biuf" and value.size <= LARGEST_STORED:
+        return {"$array": value.ravel().tolist(), "dtype": value.dtype.name, "shape": list(value.shape)}
     if isinstance(value, Path):
         return {"$path": str(value)}
     raise TypeError
@@ -74,8 +78,8 @@ def untag(value: Any) -> Any:
             return tuple(map(untag, items))
         case {"$dict": list(items)}:
             return {untag(key): untag(item) for key, item in items}
-        case {"$array": items, "dtype": str(dtype)}:
-            return np.array(items, dtype)
+        case {"$array": items, "dtype": str(dtype), "shape": list(shape)}:
+            return np.array(items, dtype).reshape(shape)[()]
         case {"$path": str(path)}:
             return Path(path)
         case {"$not stored": str(description)}:
@@ -87,14 +91,18 @@ def untag(value: Any) -> Any:
     return value
 
 
+def storable(value: Any) -> bool:
+    try:
+        tag(value)
+    except TypeError:
+        return False
+    return True
+
+
 def store_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
-    stored = {}
-    for key, value in kwargs.items():
-        try:
-            stored[key] = tag(value)
-        except TypeError:
-            stored[key] = {"$not stored": describe(value)}
-    return stored
+    return {
+        key: tag(item) if storable(item) else {"$not stored": describe(item)} for key, item in kwargs.items()
+    }
 
 
 def describe(value: Any) -> str:

@@ -66,24 +66,40 @@ def require_no_learning_wrapper(env: Env) -> None:
             learns = layer.update_running_mean
         else:
             own = not type(layer).__module__.startswith("gymnasium.")
-            learns = own and isinstance(layer, gym.ObservationWrapper) and learns_from_observations(layer)
+            learns = own and isinstance(layer, gym.Wrapper) and learns_from_observations(layer)
         fault = f"{type(layer).__name__} learns as it runs, so a saved policy would be scored without that"
         require(not learns, f"{fault}:\nremove the wrapper, as the scripts normalise by themselves.")
 
 
+class StandIn(gym.Wrapper[Any, Any, Any, Any]):
+    """Shows made-up observations, and leaves the environment under it alone."""
+
+    def __init__(self, env: Env, seed: int) -> None:
+        super().__init__(env)
+        self.shown = copy.deepcopy(env.observation_space)
+        self.shown.seed(seed)
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self.shown.sample(), {}
+
+    def step(self, action: Any) -> Any:
+        return self.shown.sample(), 0.0, False, False, {}
+
+
 def learns_from_observations(wrapper: Any) -> bool:
     """Whether an episode starts differently after the wrapper has seen other observations, chance aside."""
-    before = take_snapshot(wrapper, AT_EACH_SAVE)
+    inner, before = wrapper.env, take_snapshot(wrapper, AT_EACH_SAVE)
 
     def first_observation_after_samples(seed: int) -> Any:
-        space = copy.deepcopy(wrapper.env.observation_space)
-        space.seed(seed)
+        wrapper.env = StandIn(inner, seed)
         for _ in range(5):
-            wrapper.observation(space.sample())
+            wrapper.step(plain_action(wrapper.action_space))
+        wrapper.env = inner
         learned = changes(take_snapshot(wrapper, AT_EACH_SAVE), before)
         kept = {path: change for path, change in learned.items() if kind_of(change[1]) != "generator"}
         restore_snapshot(wrapper, kept, before)
-        return copy.deepcopy(Isolated(wrapper).reset(seed=0)[0])
+        wrapper.env = StandIn(inner, 2)
+        return copy.deepcopy(wrapper.reset(seed=0)[0])
 
     results = []
     for seed in (0, 1, 0):  # the third tells whether the same samples give the same start
@@ -93,5 +109,6 @@ def learns_from_observations(wrapper: Any) -> bool:
         except Exception:  # a wrapper need not take observations that its environment never gives
             return False
         finally:
+            wrapper.env = inner
             restore_snapshot(wrapper, {}, before)
     return data_equivalence(results[0], results[2]) and not data_equivalence(results[0], results[1])

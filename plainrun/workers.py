@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -38,7 +39,8 @@ def require_room_for(count: int) -> None:
         count <= MOST_WORKERS, f"--parallel-envs starts at most {MOST_WORKERS} processes: lower --num-envs"
     )
     if sys.platform != "win32":
-        needed, (limit, _) = 2 * count + 64, resource.getrlimit(resource.RLIMIT_NOFILE)
+        needed = len(os.listdir("/dev/fd")) + 2 * count + 64  # two pipes each, and some to spare
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         fix = f"lower --num-envs, or raise the limit with ulimit -n {needed}"
         enough = limit == resource.RLIM_INFINITY or needed <= limit
         require(
@@ -51,11 +53,12 @@ class Worker:
 
     def __init__(self, wanted: Wanted, seed: int, index: int) -> None:
         source = find_env(wanted.env)
-        spec = gym.registry.get(source) if isinstance(source, str) else None  # which we may have registered
         named = isinstance(wanted.env, str) and not wanted.env.startswith("__main__:")
+        # The main program may have registered the id, or any id that a function of its own makes.
+        specs = [spec for key, spec in gym.registry.items() if key == source or not named]
         blueprint = Blueprint(wanted.env if named else source, wanted.env_kwargs, wanted.max_episode_steps)
         try:
-            order = cloudpickle.dumps((blueprint, spec, seed, index))
+            order = cloudpickle.dumps((blueprint, specs, seed, index))
         except (pickle.PicklingError, TypeError) as error:
             raise BadInput(f"--parallel-envs cannot send env and env_kwargs to a process: {error}") from error
         places = [str(Path(__file__).resolve().parents[1]), *map(os.path.abspath, sys.path)]
@@ -112,9 +115,10 @@ def follow_parent(parent: int) -> None:
 
 
 def build(order: bytes) -> Copy:
-    blueprint, spec, seed, index = pickle.loads(order)
+    warnings.filterwarnings("ignore", ".*Overriding environment")  # a package may register the same again
+    blueprint, specs, seed, index = pickle.loads(order)
     find_env(blueprint.env)
-    if spec:
+    for spec in specs:
         gym.registry.setdefault(spec.id, spec)
     return Copy(blueprint, seed, index)
 
