@@ -21,9 +21,13 @@ from plainrun.flags import flag
 from plainrun.stored_values import plain
 
 ROOT = Path(__file__).resolve().parents[1]
-SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
+ALL_SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*.py"))
+
+# A new script is held to the contract as soon as it is in algos/. Name it below wherever it belongs.
+TEAM_SCRIPTS = ["mappo", "qmix"]  # which have a contract of their own
+SCRIPTS = [name for name in ALL_SCRIPTS if name not in TEAM_SCRIPTS]
 DISCRETE_ONLY = {"acer", "dqn", "fqi", "pqn", "rainbow", "sac_discrete"}
-BOX_ONLY = {"crossq", "ddpg", "droq", "her", "iql", "sac", "td3", "tqc", "xqc"}
+BOX_ONLY = {"crossq", "ddpg", "droq", "flashsac", "her", "iql", "sac", "td3", "tqc", "xqc"}
 PIXEL_SCRIPTS = ["dqn", "ppo", "pqn", "rainbow", "sac_discrete"]
 MASKING_SCRIPTS = ["dqn", "ppo", "ppo_lstm", "pqn", "rainbow", "sac_discrete"]
 ONLINE_SCRIPTS = [name for name in SCRIPTS if name not in ("bc", "iql")]  # those with training episodes

@@ -16,6 +16,7 @@ import torch
 from goal_envs import WithGoals
 from gymnasium.spaces import Box, Discrete
 from support import (
+    ALL_SCRIPTS,
     BOX_ONLY,
     DISCRETE_ONLY,
     ONLINE_SCRIPTS,
@@ -83,18 +84,18 @@ def definitions(name):
     return found
 
 
-@every_script
+@pytest.mark.parametrize("name", ALL_SCRIPTS)
 def test_a_script_reads_in_the_usual_order_and_stands_alone(name):
     names, text = list(definitions(name)), (ROOT / "algos" / f"{name}.py").read_text()
     assert names[:2] == ["import common", "Args"] and names[-3:] == ["train", "load_policy", "main"]
     assert f"python algos/{name}.py" in script(name).__doc__
-    assert not re.search(rf"^\s*(from|import) \.*(algos|{'|'.join(SCRIPTS)})\b", text, re.MULTILINE)
+    assert not re.search(rf"^\s*(from|import) \.*(algos|{'|'.join(ALL_SCRIPTS)})\b", text, re.MULTILINE)
 
 
 def test_a_function_that_scripts_repeat_is_the_same_to_the_letter():
     each_its_own = {"train", "load_policy", "td_target", "q_and_target", "mlp", "network"}
     versions = defaultdict(lambda: defaultdict(list))
-    for name in SCRIPTS:
+    for name in ALL_SCRIPTS:
         for key, lines in definitions(name).items():
             if key.islower() and key not in each_its_own:
                 versions[key]["\n".join(lines)].append(name)
@@ -114,7 +115,7 @@ def members(name):
 
 def test_a_class_that_scripts_repeat_is_the_same_to_the_letter():
     texts = defaultdict(set)
-    for name in SCRIPTS:
+    for name in ALL_SCRIPTS:
         for key, text in members(name).items():
             if key[0].isupper() and key.split(".")[0] not in ("Args", "Actor", "Critic", "QNetwork"):
                 texts[key].add(text)
@@ -150,7 +151,7 @@ def test_a_relative_repeats_the_network_before_it_and_may_only_add_to_it(key, na
 
 def test_a_flag_has_one_type_in_all_scripts():
     types = defaultdict(set)
-    for name in SCRIPTS:
+    for name in ALL_SCRIPTS:
         for key, field in fields(name).items():
             types[key].add(getattr(field.type, "__origin__", field.type))  # without its range
     assert {key for key, kinds in types.items() if len(kinds) > 1} == set()
@@ -164,7 +165,7 @@ def test_a_flag_has_one_type_in_all_scripts():
     }
 
 
-@every_script
+@pytest.mark.parametrize("name", ALL_SCRIPTS)
 def test_help_shows_every_flag_and_each_has_a_help_line(name, capsys):
     assert command(name, "--help") == 0
     shown = capsys.readouterr().out

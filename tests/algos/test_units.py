@@ -104,10 +104,11 @@ def test_a_large_offset_is_removed_in_training_in_a_loaded_policy_after_init_and
     assert close(readings(resume("ppo", first, total_steps=192)), [-1, 1], 0.3)
 
 
-def test_a_large_offset_in_a_part_of_a_masked_observation_is_removed(folder):
+@pytest.mark.parametrize("declared", [np.float32, np.float64])
+def test_a_large_offset_in_a_part_of_a_masked_observation_is_removed(declared, folder):
     def stamped():
         return gym.wrappers.TransformObservation(
-            Doors(), lambda obs: UNIX_TIME + obs.astype(float), Box(0, np.inf, (1,), float)
+            Doors(), lambda obs: UNIX_TIME + obs.astype(float), Box(0, np.inf, (1,), declared)
         )
 
     frames = checkpoint(train("dqn", folder, env=stamped, total_steps=16))["state"]["replay"]["frame"]

@@ -28,9 +28,9 @@ UNCHANGED = "--- algos/dqn.py\n"
 
 
 def after_each_step(*lines):
-    """A diff that adds these lines to the loop of dqn.py."""
+    """A diff that adds these lines at the end of the loop of dqn.py."""
     added = "".join(f"+        {line}\n" for line in lines)
-    return f"{UNCHANGED}@@\n         replay.add(envs.step(act(q_network, envs.obs, epsilon)))\n{added}"
+    return f"{UNCHANGED}@@\n{added}     return run.dir\n"
 
 
 def before_the_loop(line):
@@ -51,7 +51,7 @@ def test_a_rebuilt_network_is_the_one_that_is_evaluated_and_saved(tmp_path):
 def test_a_break_ends_a_run_as_stop_early_does(tmp_path, capsys):
     flags, folders = {"eval_every": 16, "eval_episodes": 2, "log_every": 16}, []
     for name, line in ("stopped", "run.stop_early = run.step == 40"), ("left", "if run.step == 40: break"):
-        mine = edited(f"{UNCHANGED}@@\n+        {line}\n     return run.dir\n", tmp_path)
+        mine = edited(after_each_step(line), tmp_path)
         folders.append(train(mine, tmp_path / name, **flags))
     stopped, left = folders
     assert checkpoint(left)["step"] == result(left)["steps"] == 40 and outcome(left) == outcome(stopped)

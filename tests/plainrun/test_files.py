@@ -17,6 +17,7 @@ from support import (
 )
 
 import common
+from plainrun.files import write_atomically
 
 
 class MakesAFolder:
@@ -109,3 +110,17 @@ def test_a_damaged_config_is_refused(config, halfway):
     (halfway / "config.json").write_text(config)
     with pytest.raises(common.BadInput, match=r"config\.json"):
         script("ppo").Args(resume=halfway)
+
+
+def test_two_writers_of_one_file_leave_it_whole(tmp_path):
+    path = tmp_path / "data"
+
+    def slowly(file):
+        file.write(b"first ")
+        file.flush()
+        write_atomically(path, lambda other: other.write(b"the second writer's"))
+        assert path.read_bytes() == b"the second writer's"
+        file.write(b"writer's")
+
+    write_atomically(path, slowly)
+    assert path.read_bytes() == b"first writer's" and list(tmp_path.iterdir()) == [path]

@@ -25,6 +25,7 @@ import torch
 from support import ROOT, SCRIPTS, checkpoint, outcome, sampled, tiny_env, typed_walk, walk
 
 import common
+from plainrun.files import write_atomically
 
 # Children are forked from a server that has done the imports, which would otherwise take seconds each time.
 processes = multiprocessing.get_context("forkserver")
@@ -203,13 +204,13 @@ def test_a_full_disk_leaves_the_previous_checkpoint(size, folder):
 def test_a_failed_write_gives_the_systems_reason_wherever_the_disk_fills(tmp_path):
     path, tensors = tmp_path / "last.pt", [torch.zeros(size) for size in (10, 3000, 10, 500, 10)]
     save = functools.partial(torch.save, tensors)
-    common.write_atomically(path, save)
+    write_atomically(path, save)
     before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     for size in range(0, len(before), 100):
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
         try:
             with pytest.raises(common.RunFailed, match="File too large"):
-                common.write_atomically(path, save)
+                write_atomically(path, save)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
@@ -224,7 +225,9 @@ def test_a_disk_that_only_the_curves_have_filled_stops_the_run(folder):
 def test_a_pipe_gets_a_few_plain_lines(folder):
     code, output = run("dqn", typed_walk("dqn", folder, log_every=1, eval_episodes=1))
     lines = output.splitlines()
-    assert code == 0 and 6 <= len(lines) <= 10 and not set(output) & set("\r\x1b")
+    assert (
+        code == 0 and sum(line.startswith("step ") for line in lines) == 5 and not set(output) & set("\r\x1b")
+    )
     assert lines[1].startswith("step ") and "steps/s" in lines[1]
     assert all(part in "\n".join(lines[-4:]) for part in ("Final return", str(folder), "evaluate.py"))
 

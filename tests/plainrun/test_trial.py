@@ -2,10 +2,13 @@
 
 import re
 
+import gymnasium as gym
 import pytest
 from awkward_envs import HARMLESS, MISREAD, RESET_FAULTS, STEP_FAULTS
 from awkward_runs import GENERAL, awkward, train_on
+from lasting_envs import Centered, Foggy, Novelty, Scaled, Smoothed
 from support import checkpoint, crash_at, outcome, refusal, resume, sampled, script, tiny_flags, train, words
+from tiny_envs import Walk
 
 import common
 from algos import td3
@@ -53,6 +56,29 @@ def test_an_observation_that_would_be_misread_is_refused(case, refused):
 @pytest.mark.parametrize("case", HARMLESS)
 def test_a_harmless_mismatch_trains(case, folder):
     assert checkpoint(train_on("dqn", folder, "Shows", {"case": case}, total_steps=24))["step"] == 24
+
+
+@pytest.mark.parametrize(
+    "wrapper", [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward, Centered, Scaled]
+)
+def test_a_wrapper_that_learns_is_refused_by_name(wrapper, folder):
+    with pytest.raises(common.BadInput, match=wrapper.__name__):
+        train("dqn", folder, env=lambda: wrapper(Walk()), max_episode_steps=9)
+    assert not folder.exists()
+
+
+def frozen(env):
+    env = gym.wrappers.NormalizeObservation(env)
+    env.update_running_mean = False
+    return env
+
+
+@pytest.mark.parametrize("wrapper", [frozen, Smoothed, Foggy, Novelty])
+def test_another_wrapper_with_a_memory_trains_as_if_it_had_not_been_examined(wrapper, tmp_path, monkeypatch):
+    examined = train("ppo", tmp_path / "examined", env=lambda: wrapper(Walk()), total_steps=32)
+    monkeypatch.setattr("plainrun.one_copy.require_no_learning_wrapper", lambda env: None)
+    unexamined = train("ppo", tmp_path / "unexamined", env=lambda: wrapper(Walk()), total_steps=32)
+    assert outcome(examined)["policy"] == outcome(unexamined)["policy"]
 
 
 @pytest.mark.parametrize("habit", ["reseeds when built", "reseeds in reset", "reseeds in step"])

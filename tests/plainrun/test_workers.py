@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 
+import gymnasium as gym
 import pytest
 from awkward_runs import GENERAL, awkward, train_on
 from support import (
@@ -23,6 +26,8 @@ from support import (
     walk,
     words,
 )
+
+import common
 
 
 @pytest.fixture(autouse=True)
@@ -103,6 +108,40 @@ def test_pythons_global_generator_follows_the_seed_in_workers(tmp_path):
 def test_each_copy_steps_in_a_process_of_its_own_that_has_no_torch(notes, folder):
     train("ppo", folder, parallel_envs=True, **watched(notes, num_envs=3))
     assert [note.read_text() for note in notes.iterdir()] == ["False"] * 3
+
+
+def test_a_worker_inherits_no_thread_and_may_print(tmp_path):
+    flags = {"env": "lasting_envs:Remote", "num_envs": 1, "total_steps": 8}
+    here = train("ppo", tmp_path / "here", **flags)  # which starts the thread in this process
+    assert outcome(train("ppo", tmp_path / "apart", **flags, parallel_envs=True)) == outcome(here)
+
+
+@pytest.mark.parametrize("env", ["Here-v0", lambda: gym.make("Here-v0")], ids=["id", "lambda"])
+def test_a_worker_knows_an_id_that_only_the_main_program_has_registered(env, folder, monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Here-v0", "tiny_envs:Counter", kwargs={"continuous": True})
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    train("ppo", folder, env=env, num_envs=1, total_steps=8, parallel_envs=True)
+    assert checkpoint(folder)["spaces"]["actions"][0] == "Box"
+
+
+def test_what_cannot_be_sent_to_a_worker_is_refused(folder):
+    with pytest.raises(common.BadInput, match="--parallel-envs"):
+        walk("ppo", folder, env_kwargs={"broken": threading.Lock()}, parallel_envs=True)
+
+
+def test_too_few_open_files_are_refused_with_a_limit_that_is_enough(folder, capsys):
+    flags = words(tiny_flags("ppo", run_dir=folder, env="tiny_envs:Walk", parallel_envs=True, total_steps=16))
+    limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), [os.dup(0) for _ in range(80)]
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 67, limits[1]))
+        advised = int(refusal(capsys, "ppo", *flags).split("ulimit -n ")[1])
+        assert not folder.exists()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (advised, limits[1]))
+        assert command("ppo", *flags) == 0
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for descriptor in held:
+            os.close(descriptor)
 
 
 @pytest.mark.parametrize(("before", "after"), [(True, False), (False, True)])
