@@ -420,10 +420,11 @@ class Replay:
         arrays, frame = self.arrays, self.arrays["frame"]
         start, next_start = self.added % self.slots, (self.added + self.num_envs) % self.slots
         here, ahead = slice(start, start + self.num_envs), slice(next_start, next_start + self.num_envs)
-        for slot, age in enumerate(step.age.tolist(), start):
-            self.finals.pop(slot, None)
-            if age == 0:
-                self.finals[slot] = frame[slot].copy()
+        for slot in (start + np.flatnonzero(step.age == 0)).tolist():
+            self.finals[slot] = frame[slot].copy()
+        if self.added + self.num_envs >= self.slots:  # the oldest transitions are about to go
+            for slot in (next_start + np.flatnonzero(arrays["age"][ahead] == 0)).tolist():
+                self.finals.pop(slot, None)
         newest = np.s_[:, -1] if self.depth > 1 else ...
         frame[here], frame[ahead] = step.obs[newest], step.next_obs[newest]
         arrays["age"][here], arrays["age"][ahead] = step.age, step.age + 1

@@ -36,7 +36,7 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
-    preset: Literal["mujoco", "atari", "minatar"] | None = None  # take the defaults from PRESETS, below
+    preset: Literal["mujoco", "atari", "minatar", "batched"] | None = None  # take the defaults from PRESETS
     total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     rollout_steps: common.Size = 128  # steps of each copy in a rollout
@@ -82,6 +82,10 @@ Args.PRESETS = {
     "minatar": {  # our own measured setting
         "total_steps": 1e6, "num_envs": 128, "rollout_steps": 64, "epochs": 4, "batch_size": 1024, "lr": 1e-2,
         "hidden": (64,), "entropy_coef": 0.03,
+    },
+    "batched": {  # ours too, for a simulator that steps its copies in one call
+        "total_steps": 3e5, "num_envs": 128, "rollout_steps": 16, "epochs": 4, "batch_size": 1024, "lr": 2e-2,
+        "hidden": (32, 32), "gamma": 0.96, "gae_lambda": 0.9,
     },
 }  # fmt: skip
 

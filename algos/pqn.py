@@ -36,7 +36,7 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
-    preset: Literal["atari", "minatar"] | None = None  # take the defaults from PRESETS, below
+    preset: Literal["atari", "minatar", "batched"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 300_000  # environment steps, summed over all copies
     num_envs: common.Size = 32  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
@@ -70,6 +70,9 @@ Args.PRESETS = {
         "total_steps": 1e7, "num_envs": 128, "rollout_steps": 32, "epochs": 2, "batch_size": 128,
         "hidden": (128,), "lr": 5e-4, "q_lambda": 0.65, "max_grad_norm": 20, "epsilon_end": 0.05,
         "exploration_fraction": 0.1, "normalize_reward": False,
+    },
+    "batched": {  # our own measured setting, for a simulator that steps its copies in one call
+        "total_steps": 5e5, "num_envs": 128, "rollout_steps": 32, "epochs": 2, "batch_size": 512, "lr": 5e-3,
     },
 }  # fmt: skip
 

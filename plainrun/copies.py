@@ -9,6 +9,7 @@ import numpy as np
 from plainrun.arrays import Array, as_float
 from plainrun.errors import require, say
 from plainrun.flags import RunArgs
+from plainrun.games import is_atari_id
 from plainrun.isolation import episode_seed
 from plainrun.one_copy import Copy
 from plainrun.spaces import Spaces
@@ -68,7 +69,7 @@ class Copies:
         self.all: list[Any] = []
         self.episodes: list[Episode] = []
         self.grow_to(1)
-        self.first = self.all[0]
+        self.first, self.atari = self.all[0], is_atari_id(args.env)
 
     def __len__(self) -> int:
         return len(self.all)

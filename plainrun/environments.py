@@ -1,20 +1,24 @@
 """Building the environment that --env names."""
 
+import functools
 import importlib
 import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
+from gymnasium.vector import VectorEnv
 
 from plainrun.arrays import Env
 from plainrun.errors import BadInput, raised_by_users_code, require
 from plainrun.games import is_atari_id, make_atari
+from plainrun.pools import EnvPool
+from plainrun.simulators import Simulator, SingleCopy, is_batched
 from plainrun.stored_values import Unstored, name_of
 
 
@@ -39,21 +43,41 @@ class Blueprint(NamedTuple):
 
 def make_env(args: Wanted, copy_index: int = 0, **overrides: Any) -> Env:
     """Build `args.env`: a class, a function, a Gymnasium id, or `module:name` for one of those."""
-    kwargs, limit = args.env_kwargs | overrides, args.max_episode_steps or None
-    for key, value in kwargs.items():
-        require(not isinstance(value, Unstored), f"this run's {key!r} was not stored: give env_kwargs again")
-    source = find_env(args.env)
-    try:
-        if takes_copy_index(source):
-            kwargs = {"copy_index": copy_index} | kwargs
+    source, limit = find_env(args.env), args.max_episode_steps or None
+    if is_batched(source):
+        single = SingleCopy(make_simulator(args, 1, copy_index, **overrides))
+        return gym.wrappers.TimeLimit(single, longest) if (longest := single.simulator.longest) else single
+    with building(args, source, copy_index, overrides) as kwargs:
         if callable(source):
-            env = source(**kwargs)
-            require(isinstance(env, gym.Env), f"{name_of(args.env)} did not return a gymnasium.Env")
+            env, name = source(**kwargs), name_of(args.env)
+            require(not isinstance(env, VectorEnv), f"{name} is batched, so it needs a parameter num_envs")
+            require(isinstance(env, gym.Env), f"{name} did not return a gymnasium.Env")
             return gym.wrappers.TimeLimit(env, limit) if limit else env
         if is_atari_id(source):
             return make_atari(source, kwargs, limit)
         kwargs = {"max_episode_steps": limit, "disable_env_checker": True} | kwargs
         return gym.make(source, **kwargs)
+
+
+def make_simulator(args: Wanted, count: int, copy_index: int, **overrides: Any) -> Simulator:
+    """Build a batched simulator of `count` copies. One that can take the time limit is given it."""
+    source: Any = find_env(args.env)
+    limit = args.max_episode_steps or None
+    require("num_envs" not in args.env_kwargs, "--num-envs sets num_envs: take it out of --env-kwargs")
+    with building(args, source, copy_index, overrides) as kwargs:
+        if limit and takes(source, "max_episode_steps"):
+            kwargs, limit = kwargs | {"max_episode_steps": limit}, None
+        return Simulator(source(num_envs=count, **kwargs), name_of(args.env), count, limit)
+
+
+@contextmanager
+def building(args: Wanted, source: Any, copy_index: int, overrides: dict[str, Any]) -> Iterator[Any]:
+    """Gives the keyword arguments, and explains a failure that is not in the user's own code."""
+    kwargs = args.env_kwargs | overrides
+    for key, value in kwargs.items():
+        require(not isinstance(value, Unstored), f"this run's {key!r} was not stored: give env_kwargs again")
+    try:
+        yield ({"copy_index": copy_index} if takes(source, "copy_index") else {}) | kwargs
     except Exception as error:
         if isinstance(error, BadInput) or raised_by_users_code(error):
             raise
@@ -66,6 +90,8 @@ def find_env(env: str | Callable[..., Any]) -> str | Callable[..., Any]:
         return env
     module, _, name = env.rpartition(":")
     require(not re.search(r"^\.|[/\\]", module), f"--env takes module:name, not a path like {env}")
+    if module == "envpool":
+        return functools.partial(EnvPool, name)
     try:
         if module:
             if os.getcwd() not in sys.path:
@@ -86,12 +112,12 @@ def find_env(env: str | Callable[..., Any]) -> str | Callable[..., Any]:
         raise cannot_make(env, error) from error
 
 
-def takes_copy_index(source: Any) -> bool:
+def takes(source: Any, parameter: str) -> bool:
     if isinstance(source, str) and source in gym.registry:
         entry_point = gym.registry[source].entry_point
         source = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
     try:
-        return "copy_index" in inspect.signature(source).parameters
+        return parameter in inspect.signature(source).parameters
     except (TypeError, ValueError):  # an unknown id, or a compiled class
         return False
 
@@ -102,7 +128,7 @@ def cannot_make(env: str, error: Exception) -> BadInput:
     if module.endswith(".py"):
         fix = f"Drop the .py: --env {module.removesuffix('.py')}:{name}"
     elif isinstance(error, ImportError | gym.error.DependencyNotInstalled):
-        fix = 'Check --env, or install its extra: pip install ".[box2d]" (or mujoco, atari, minatar)'
+        fix = 'Check --env, or install its extra: pip install ".[box2d]" (or mujoco, atari, minatar, envpool)'
     elif isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound) and not module:
         guess = re.split("[-/]", name)[0].lower()
         fix = f"Check the id or, if a package registers it, write package:id, as in --env {guess}:{name}"

@@ -59,7 +59,7 @@ def clear_errors() -> Iterator[None]:
 
 def raised_by_users_code(error: BaseException | None) -> bool:
     """Whether the error passed through a module other than this one and the environment libraries."""
-    libraries = {"plainrun", "gymnasium", "importlib", "numpy", "ale_py", "minatar"}
+    libraries = {"plainrun", "gymnasium", "importlib", "numpy", "contextlib", "ale_py", "minatar", "envpool"}
     while error:
         frames = inspect.getinnerframes(error.__traceback__, 0) if error.__traceback__ else []
         if any(info.frame.f_globals["__name__"].split(".")[0] not in libraries for info in frames):

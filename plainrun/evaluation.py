@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from plainrun.arrays import Env
-from plainrun.copies import Copies
 from plainrun.environments import Blueprint
 from plainrun.errors import BadInput, RunFailed, say
 from plainrun.files import read_checkpoint, write_json
@@ -23,6 +22,7 @@ from plainrun.randomness import preserved_random_state
 USUAL_EPISODES, MOST_FINAL_EPISODES = 8, 50
 POINTS, LONGEST_INTERVAL = 5, 100_000  # of an evaluation curve
 
+Episodes = list[tuple[float, int]]  # the return and the length of each
 # Plays the run's present policy, sampled or not, through a function, and gives that function's returns.
 Player = Callable[[Callable[[Policy], list[float]], bool], list[float]]
 
@@ -39,7 +39,7 @@ def far_below(returns: Sequence[float], others: Sequence[float]) -> bool:
 class Evaluator:
     """The second environment, which is built when it is first needed, and the scores so far."""
 
-    def __init__(self, logs: Logs, copies: Copies, masked: bool, cleanup: ExitStack) -> None:
+    def __init__(self, logs: Logs, copies: Any, masked: bool, cleanup: ExitStack) -> None:
         self.logs, self.args, self.copies = logs, logs.folder.args, copies
         self.masked, self.cleanup = masked, cleanup
         self.env: Env | None = None
@@ -66,10 +66,13 @@ class Evaluator:
             except BadInput:
                 say(f"warning: {best} is damaged, and the next evaluation will replace it.")
 
-    def build_env(self) -> Env:
+    @property
+    def blueprint(self) -> Blueprint:
         args = self.args
-        blueprint = Blueprint(args.env, args.env_kwargs | args.eval_env_kwargs, args.max_episode_steps)
-        env = self.cleanup.enter_context(build_env(blueprint, args.seed, len(self.copies)))
+        return Blueprint(args.env, args.env_kwargs | args.eval_env_kwargs, args.max_episode_steps)
+
+    def build_env(self) -> Env:
+        env = self.cleanup.enter_context(build_env(self.blueprint, self.args.seed, len(self.copies)))
         self.env = ActionMask(env) if self.masked else env
         self.cleanup.callback(setattr, self, "env", None)
         return self.env
@@ -89,30 +92,35 @@ class Evaluator:
     ) -> list[float]:
         """Of `count` episodes, or of as many more as fit in `spare_steps`. Training cannot tell."""
         with preserved_random_state(torch.device(policy.device)):
-            env, steps = self.second_env(over), 0
-            returns: list[float] = []
-            while len(returns) < count:
-                seed = episode_seed(stream, self.args.seed, len(returns))
-                if policy.stochastic:
-                    torch.manual_seed(seed)
-                rewards = [reward for _, _, reward, *_ in play(env, policy, seed, first=not returns)]
-                returns.append(sum(rewards))
-                steps += len(rewards)
-                if len(returns) == count and spare_steps:  # decided once, or short episodes would be favoured
-                    count, spare_steps = min(spare_steps * count // steps, MOST_FINAL_EPISODES), 0
-            return returns
+            episodes = self.play_episodes(policy, stream, over, range(count))
+            if episodes and spare_steps:  # decided once, or short episodes would be favoured
+                most = min(spare_steps * count // sum(length for _, length in episodes), MOST_FINAL_EPISODES)
+                episodes += self.play_episodes(policy, stream, over, range(count, most))
+            return [total for total, _ in episodes]
+
+    def play_episodes(self, policy: Policy, stream: str, over: bool, numbers: range) -> Episodes:
+        env, episodes = self.second_env(over), []
+        for number in numbers:
+            seed = episode_seed(stream, self.args.seed, number)
+            if policy.stochastic:
+                torch.manual_seed(seed)
+            rewards = [reward for _, _, reward, *_ in play(env, policy, seed, first=number == 0)]
+            episodes.append((sum(rewards), len(rewards)))
+        return episodes
 
     def select(self, step: int, seconds: float, over: bool, player: Player, save: Any) -> None:
         """Evaluate, and keep the best policy. Without evaluations, the latest counts as the best."""
+        returns: list[float] = []
         if self.episodes:
             returns = player(
                 lambda policy: self.returns(policy, "select", over, self.episodes), self.stochastic
             )
+        if returns:
             self.latest_return, std = float(np.mean(returns)), float(np.std(returns))
-        if (score := self.latest_return if self.episodes else -math.inf) >= self.best_return:
+        if (score := self.latest_return if returns else -math.inf) >= self.best_return:
             self.best_return = score
             save("best.pt", eval_return=self.best_return)
-        if self.episodes:
+        if returns:
             self.logs.add_row("eval", step, seconds, self.latest_return, std)
             self.logs.points.append((step, {"eval/return_mean": self.latest_return, "eval/return_std": std}))
             self.logs.flush()

@@ -15,20 +15,23 @@ from torch import Tensor, nn
 
 from plainrun import diagnosis
 from plainrun.arrays import Array, check_finite
+from plainrun.batched import Batched
+from plainrun.batched_evaluation import BatchedEvaluator
 from plainrun.copies import Copies, Outcome
 from plainrun.datasets import Dataset
+from plainrun.environments import find_env
 from plainrun.errors import BadInput, require, say
 from plainrun.evaluation import Evaluator
 from plainrun.files import read_checkpoint
 from plainrun.flags import RunArgs
 from plainrun.folder import RunFolder
-from plainrun.games import is_atari_id
 from plainrun.inheritance import inherit
 from plainrun.logs import Logs
 from plainrun.machine import prepare_process, require_memory
 from plainrun.policies import Policy
 from plainrun.randomness import random_state, set_random_state
 from plainrun.signals import Signals
+from plainrun.simulators import is_batched
 from plainrun.spaces import Spaces
 from plainrun.state import check_weights, pack, require_restorable, restore_state
 
@@ -59,12 +62,14 @@ class Run:
         weakref.finalize(self, self.cleanup.close)  # in case the script refuses something before it iterates
         with ExitStack() as unless_accepted:
             unless_accepted.push(self.cleanup)
-            self.copies = Copies(args, self.cleanup)
-            self.atari = is_atari_id(args.env)
+            batched = is_batched(find_env(args.env))
+            self.copies = Batched(args, self.cleanup) if batched else Copies(args, self.cleanup)
+            self.atari = self.copies.atari
             self.spaces = self.settle_spaces(may_play=not offline or args.eval_episodes != 0)
             unless_accepted.pop_all()
         self.logs, self.signals = Logs(self.folder), Signals()
-        self.evaluator = Evaluator(self.logs, self.copies, self.spaces.masked, self.cleanup)
+        evaluator_type = BatchedEvaluator if batched else Evaluator
+        self.evaluator = evaluator_type(self.logs, self.copies, self.spaces.masked, self.cleanup)
         self.state: dict[str, Any] = {}
         self.state_at_break: dict[str, Any] | None = None
         self.policy, self.step, self.previous_step = nn.Module(), 0, 0

@@ -123,15 +123,14 @@ def overwrite(target: Any, frozen: Any) -> None:
         target[...] = thaw(frozen)
 
 
-def layers(env: Env) -> list[Env]:
+def layers(env: Any) -> list[Any]:
     """The environment and its wrappers, innermost first."""
-    return [*layers(env.env), env] if isinstance(env, gym.Wrapper) else [env]
+    return [*layers(env.env), env] if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else [env]
 
 
 def has_state_dict(holder: Any) -> bool:
-    return (
-        isinstance(holder, gym.Env) and hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
-    )
+    is_env = isinstance(holder, gym.Env | gym.vector.VectorEnv)
+    return is_env and hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
 
 
 def parts(holder: Any) -> Iterable[tuple[Any, Any]]:
@@ -179,7 +178,7 @@ def take_snapshot(env: Env, room: int) -> Snapshot:
     for number, layer in enumerate(layers(env)):
         if has_state_dict(layer):
             try:
-                snapshot[str(number)] = None, freeze(layer.state_dict())  # type: ignore[attr-defined]
+                snapshot[str(number)] = None, freeze(layer.state_dict())
             except NotPlain:
                 plain = "numbers, text, arrays, tensors, and lists and dicts of these"
                 raise BadInput(f"the state_dict of {type(layer).__name__} may hold only {plain}") from None
@@ -213,7 +212,7 @@ def restore_snapshot(env: Env, saved: dict[str, tuple[bool, Any]], baseline: Sna
         if frozen == now:
             continue
         if not owner:
-            layers(env)[int(name)].load_state_dict(thaw(frozen))  # type: ignore[attr-defined]
+            layers(env)[int(name)].load_state_dict(thaw(frozen))
         elif kind_of(frozen) == "generator":
             if is_generator(value):  # a state can only be put into one that exists
                 set_generator_state(value, thaw(frozen[1]))

@@ -67,8 +67,12 @@ def require_no_learning_wrapper(env: Env) -> None:
         else:
             own = not type(layer).__module__.startswith("gymnasium.")
             learns = own and isinstance(layer, gym.Wrapper) and learns_from_observations(layer)
-        fault = f"{type(layer).__name__} learns as it runs, so a saved policy would be scored without that"
-        require(not learns, f"{fault}:\nremove the wrapper, as the scripts normalise by themselves.")
+        require(not learns, learning_wrapper(layer))
+
+
+def learning_wrapper(wrapper: Any) -> str:
+    fault = f"{type(wrapper).__name__} learns as it runs, so a saved policy would be scored without that"
+    return f"{fault}:\nremove the wrapper, as the scripts normalise by themselves."
 
 
 class StandIn(gym.Wrapper[Any, Any, Any, Any]):
