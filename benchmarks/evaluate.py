@@ -33,7 +33,7 @@ from plainrun.arrays import Array, Env
 from plainrun.environments import make_env
 from plainrun.errors import clear_errors, require
 from plainrun.flag_types import Fraction, text_parser
-from plainrun.logs import estimate
+from plainrun.logs import estimate, rounded
 from plainrun.masks import ActionMask
 from plainrun.spaces import Spaces
 
@@ -131,7 +131,10 @@ def score(args: Args, env: Env, player: Player, recording: Recording) -> tuple[A
 
 
 def summary(returns: Array, steps: int) -> str:
-    spread = f"standard deviation {returns.std():.1f}, min {returns.min():.1f}, max {returns.max():.1f}"
+    std, low, high = (
+        rounded(x, np.abs(returns).max()) for x in (returns.std(), returns.min(), returns.max())
+    )
+    spread = f"standard deviation {std}, min {low}, max {high}"
     mean = estimate(returns.mean(), returns.std(), len(returns))
     return f"Return {mean}; {spread}; mean length {steps / len(returns):.1f}"
 

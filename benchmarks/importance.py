@@ -28,7 +28,7 @@ from plainrun.arrays import Array, Env
 from plainrun.cameras import Camera, could_be_image
 from plainrun.errors import clear_errors, require
 from plainrun.files import write_atomically
-from plainrun.spaces import Spaces
+from plainrun.logs import rounded
 
 from .playing.episodes import Player, series
 from .playing.opening import open_run
@@ -115,11 +115,14 @@ class Blinded:
         self.policy.reset()
 
 
-def as_seen(spaces: Spaces) -> Any:
-    """The observation space, but a policy reads a large offset in float64 even where a Box says float32."""
-    space = spaces.observation_space
-    widened = spaces.offset is not None and isinstance(space, Box) and space.dtype == np.float32
-    return Box(-np.inf, np.inf, space.shape, np.float64) if widened else space
+def widened(space: Any) -> Any:
+    """With float64 for float32, as a policy reads a large offset whatever its Box says."""
+    if isinstance(space, Dict):
+        return Dict([(key, widened(part)) for key, part in space.items()])
+    if isinstance(space, Tuple):
+        return Tuple(map(widened, space))
+    narrow = isinstance(space, Box) and space.dtype == np.float32
+    return Box(-np.inf, np.inf, space.shape, np.float64) if narrow else space
 
 
 def baseline(env: Env, policy: Player, space: Any, args: Args) -> tuple[Array, Array]:
@@ -160,7 +163,7 @@ def importance(args: Args) -> list[Score]:
         require_extra("--chart", "matplotlib", "plot")
     scores = []
     with open_run(args.run, args) as run, run.env(args.seed) as env:
-        policy, space = run.load(args.run, args.samples(run.flags)), as_seen(run.spaces)
+        policy, space = run.load(args.run, args.samples(run.flags)), widened(run.spaces.observation_space)
         found = list(features(space, np.arange(flatdim(space))))
         if run.spaces.masked:  # a false mask would have the policy act illegally
             found = [feature for feature in found if not feature.name.startswith("obs['action_mask']")]
@@ -174,11 +177,12 @@ def importance(args: Args) -> list[Score]:
             scores.append(Score(feature.name, float(lost.mean()), float(lost.std(ddof=1) / len(lost) ** 0.5)))
     scores.sort(key=lambda score: -score.lost)
 
-    title = f"Return {returns.mean():.1f} over {args.episodes:,} episodes with every feature"
+    title = f"Return {rounded(returns.mean())} over {args.episodes:,} episodes with every feature"
     width = max(len("feature"), *(len(score.name) for score in scores))
+    size = max(abs(score.lost) for score in scores)
     print(f"{title}\n{'feature':<{width}}  return lost  standard error")
     for score in scores:
-        print(f"{score.name:<{width}}  {score.lost:11.2f}  {score.error:14.2f}")
+        print(f"{score.name:<{width}}  {rounded(score.lost, size):>11}  {rounded(score.error, size):>14}")
     if args.chart:
         draw(scores, title, args.chart)
         print(f"Saved the chart in {args.chart}")

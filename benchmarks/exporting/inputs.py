@@ -33,8 +33,6 @@ class Input(NamedTuple):
         """float32 [batch, features], with a one-hot code for each discrete value."""
         space, batch = self.space, batch.reshape(batch.shape[0], -1)
         if self.offset is not None:
-            if self.keys:  # Gymnasium rounds each part of a Dict or Tuple to its own dtype
-                batch = batch.to(getattr(torch, space.dtype.name)).double()
             return (batch - torch.from_numpy(self.offset)).float()
         if not isinstance(space, Discrete | MultiDiscrete):
             return batch.float()

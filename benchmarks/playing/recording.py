@@ -4,13 +4,12 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Tuple
+from gymnasium.spaces import Dict, Tuple
 
 from plainrun.arrays import Array, Env
 from plainrun.files import write_atomically
-from plainrun.gym_spaces import leaves
+from plainrun.gym_spaces import flatten
 
 
 class Recording:
@@ -22,8 +21,6 @@ class Recording:
     def __init__(self, env: Env, masked: bool) -> None:
         self.space = (env.get_wrapper_attr("env") if masked else env).observation_space
         self.masked, self.wrapped = masked, masked and not isinstance(self.space, Dict)
-        boxes = [part.dtype for part, _ in leaves(self.space) if isinstance(part, Box)]
-        self.flat_dtype = np.result_type(np.float32, *boxes)  # float32 would lose a Unix time's seconds
         self.columns: dict[str, list[Any]] = defaultdict(list)
 
     def __len__(self) -> int:
@@ -31,9 +28,11 @@ class Recording:
 
     def copy(self, obs: Any) -> Array:
         obs = obs["observation"] if self.wrapped else obs
-        if isinstance(self.space, Dict | Tuple):  # this takes only the space's own keys
-            return np.array(gym.spaces.flatten(self.space, obs), self.flat_dtype)
-        return np.array(obs)
+        if not isinstance(self.space, Dict | Tuple):
+            return np.array(obs)
+        exact = flatten(self.space, obs)  # which takes only the space's own keys
+        smaller = exact.astype(np.float32)
+        return smaller if np.array_equal(smaller, exact) else exact
 
     def add(self, obs: Any, action: Any, reward: float, next_obs: Any, terminal: bool, timeout: bool) -> None:
         row = {"observations": self.copy(obs), "actions": action, "rewards": reward}

@@ -43,6 +43,11 @@ def test_the_line_gives_the_standard_error_and_the_spread():
     assert "standard deviation 11.2, min 10.0, max 40.0" in out
 
 
+def test_small_returns_keep_their_digits():
+    words = "--env", "played:Days", "--env-kwargs", '{"pay": 1e-4}', "--policy", "random", "--episodes", 4
+    assert "min 0.000100, max 0.000400" in command(*words)[1]
+
+
 def test_every_snapshot_plays_the_same_days():
     train("ppo", "run", env="played:Days", keep_every=32)
     lines = command("run", "--env", "played:Days", "--snapshots", "--episodes", 3)[1].splitlines()

@@ -192,12 +192,24 @@ def test_a_camera_goes_in_beside_other_parts(name, kind, folder):
 
 
 class Clock(Spaced):
-    """A Unix time that moves by less than float32 can tell, alone in a Box or in a Dict."""
+    """A Unix time that moves by less than float32 can tell, in a Box or a Dict that says float32."""
 
     def __init__(self, nested):
         super().__init__(actions="unbounded")
-        time = Box(2e9, 2e9 + 8, (1,), np.float64)
+        self.nested, time = nested, Box(0, np.inf, (1,))
         self.observation_space = Dict(level=Box(-1, 1, (1,)), time=time) if nested else time
+
+    def observe(self):
+        time = np.array([2e9 + self.count])
+        return {"level": np.zeros(1), "time": time} if self.nested else time
+
+    def reset(self, **kwargs):
+        super().reset(**kwargs)
+        return self.observe(), {}
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return self.observe(), *rest
 
 
 @some_quick("nested", [True, False], quick=(True,))
@@ -205,14 +217,14 @@ def test_a_large_offset_is_removed_before_the_cast_to_float32(nested, folder):
     checkpoint = shaken(
         train("ppo", folder, env="test_export:Clock", env_kwargs={"nested": nested}), spread=1.0
     )
-    inputs = {"obs": 2e9 + np.arange(8.0)[:, None]}
+    inputs = {"obs": 2e9 + np.arange(5.0)[:, None]}
     each = list(inputs["obs"])
     if nested:
-        inputs = {"time": inputs["obs"], "level": np.zeros((8, 1), np.float32)}
+        inputs = {"time": inputs["obs"], "level": np.zeros((5, 1), np.float32)}
         each = [{"time": time, "level": np.zeros(1)} for time in each]
     [found] = exported(checkpoint).run(["action"], inputs)
     assert_same_actions(found, script("ppo").load_policy(checkpoint), each)
-    assert len(np.unique(found, axis=0)) == 8
+    assert len(np.unique(found, axis=0)) == 5
 
 
 def keyed(keys):

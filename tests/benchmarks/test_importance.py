@@ -64,7 +64,7 @@ def test_noise_scores_zero_and_the_cue_what_it_is_worth(perfect, tmp_path, capsy
         ("obs['$^$ noise'][0]", 0, 0),
     ]
     table = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["obs['cue']", f"{lost.mean():.2f}", f"{error:.2f}"] in table
+    assert ["obs['cue']", f"{lost.mean():.1f}", f"{error:.1f}"] in table
     with Image.open(args.chart) as chart:
         assert chart.format == "PNG"
 
@@ -133,15 +133,15 @@ def test_each_feature_is_tried_on_the_same_days(folder):
 class Needle(Days):
     """A clock that reads 2e9 and a few seconds, which its float32 Box cannot hold, beside a constant."""
 
-    observation_space = Box(0, np.inf, (2,))
+    observation_space = Tuple([Box(0, np.inf, (2,))])
 
     def reset(self, *, seed=None, options=None):
         gym.Env.reset(self, seed=seed)
         self.late = self.np_random.integers(2)
-        return np.array([2e9 + 10 * self.late, 1]), {}
+        return (np.array([2e9 + 10 * self.late, 1]),), {}
 
     def step(self, action):
-        return np.array([2e9, 1]), float(action == self.late), True, False, {}
+        return (np.array([2e9, 1]),), float(action == self.late), True, False, {}
 
 
 def test_holding_one_feature_does_not_round_another(folder):
@@ -152,7 +152,7 @@ def test_holding_one_feature_does_not_round_another(folder):
     clock, constant = importance.importance(
         importance.Args(run=folder / "perfect.pt", env=Needle, chart=None)
     )
-    assert clock.name == "obs[0]" and clock.lost > 0 and constant == ("obs[1]", 0, 0)
+    assert clock.name == "obs[0][0]" and clock.lost > 0 and constant == ("obs[0][1]", 0, 0)
 
 
 def test_a_recurrent_policy_is_reset_while_a_feature_is_held():

@@ -83,7 +83,7 @@ def test_a_masked_run_acts_legally_and_records_the_environments_own_observations
 
 
 def stamped():
-    space = Dict(time=Box(0, np.inf, (1,), np.float64))
+    space = Dict(time=Box(0, np.inf, (1,)))  # though its float32 cannot hold them
     return gym.wrappers.TransformObservation(Counter(), lambda obs: {"time": 2e9 + np.float64(obs)}, space)
 
 
