@@ -11,9 +11,12 @@ from plainrun.snapshots import (
     AT_EACH_EPISODE,
     AT_EACH_SAVE,
     Snapshot,
+    Tables,
     changes,
+    find_tables,
     restore_snapshot,
     take_snapshot,
+    unchanged,
 )
 from plainrun.stored_values import name_of
 from plainrun.trial import Trial, require_no_learning_wrapper, try_env
@@ -34,6 +37,7 @@ class Copy:
         self.isolated = Isolated(self.env)
         self.baseline: Snapshot = {}  # after the first reset
         self.start: Snapshot = {}  # before the latest one
+        self.tables: Tables = {}
 
     def spaces(self) -> tuple[Any, Any]:
         return self.isolated.env.observation_space, self.env.action_space
@@ -48,10 +52,11 @@ class Copy:
         self.isolated.env = ActionMask(self.env)
 
     def reset(self, seed: int, first: bool) -> Any:
-        self.start = take_snapshot(self.env, AT_EACH_EPISODE)
+        self.tables = {} if first else unchanged(self.tables)
+        self.start = take_snapshot(self.env, AT_EACH_EPISODE, self.tables)
         result = self.isolated.reset(seed, first)
         if first:
-            self.baseline = take_snapshot(self.env, AT_EACH_SAVE)
+            self.baseline, self.tables = take_snapshot(self.env, AT_EACH_SAVE), find_tables(self.env)
         return result
 
     def step(self, action: Any) -> Any:

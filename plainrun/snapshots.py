@@ -5,6 +5,7 @@ objects that it holds. Random generators are always kept, and are looked for fur
 """
 
 import functools
+import marshal
 import math
 import random
 import sys
@@ -31,6 +32,7 @@ WIDEST = 100  # items of a container that is searched for generators
 NO_PLAIN_ATTRIBUTES = gym.Space, dict, list, tuple  # a container is kept whole, or not at all
 
 Snapshot = dict[str, tuple[Any, Any]]  # each attribute's object and its frozen value, by its path
+Tables = dict[str, tuple[Any, bytes]]  # containers that have not changed, each with its fingerprint
 
 
 class NotPlain(Exception):
@@ -136,43 +138,48 @@ def has_state_dict(holder: Any) -> bool:
 def parts(holder: Any) -> Iterable[tuple[Any, Any]]:
     """The names and values inside a small container, or inside an object that may be an environment's own."""
     if isinstance(holder, dict | list | tuple):
-        return (
-            () if len(holder) > WIDEST else holder.items() if isinstance(holder, dict) else enumerate(holder)
-        )
-    library = type(holder).__module__.partition(".")[0]
+        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        return items if len(holder) <= WIDEST else ()
+    if not hasattr(holder, "__dict__"):
+        return ()
+    library = getattr(type(holder), "__module__", "").partition(".")[0]  # a compiled type may have none
     foreign = library == "torch" or library in sys.stdlib_module_names or callable(holder)
-    own = not foreign or isinstance(holder, gym.Env | SimpleNamespace)
-    return getattr(holder, "__dict__", {}).items() if own else ()
+    return vars(holder).items() if not foreign or isinstance(holder, gym.Env | SimpleNamespace) else ()
 
 
-def attributes(
-    holder: Any, path: str, seen: set[int], depth: int = 0, only_generators: bool = False
-) -> Iterator[tuple[str, Any, Any]]:
+def places(env: Env, tables: Tables) -> Iterator[tuple[str, Any, Any]]:
     """(path, holder, value) for each attribute that may be state."""
-    only_generators |= depth > DEEPEST or has_state_dict(holder) or isinstance(holder, NO_PLAIN_ATTRIBUTES)
-    for name, value in parts(holder):
-        compound = type(value) not in SCALARS
-        if not only_generators or (compound and is_generator(value)):
-            yield f"{path}.{name}", holder, value
-        if compound and depth < DEEPEST_GENERATOR and id(value) not in seen and name != "spec":
-            seen.add(id(value))
-            yield from attributes(value, f"{path}.{name}", seen, depth + 1, only_generators)
-
-
-def places(env: Env) -> Iterator[tuple[str, Any, Any]]:
     seen = set(map(id, layers(env)))
+
+    def inside(holder: Any, path: str, depth: int, only_generators: bool) -> Iterator[tuple[str, Any, Any]]:
+        only_generators |= (
+            depth > DEEPEST or has_state_dict(holder) or isinstance(holder, NO_PLAIN_ATTRIBUTES)
+        )
+        for name, value in parts(holder):
+            compound = type(value) not in SCALARS
+            if only_generators and not compound:
+                continue
+            if (place := f"{path}.{name}") in tables and tables[place][0] is value:
+                continue
+            if not only_generators or is_generator(value):
+                yield place, holder, value
+            if compound and depth < DEEPEST_GENERATOR and id(value) not in seen and name != "spec":
+                seen.add(id(value))
+                yield from inside(value, place, depth + 1, only_generators)
+
     for number, layer in enumerate(layers(env)):
-        yield from attributes(layer, str(number), seen)
+        yield from inside(layer, str(number), 0, False)
 
 
-def take_snapshot(env: Env, room: int) -> Snapshot:
+def take_snapshot(env: Env, room: int, tables: Tables | None = None) -> Snapshot:
+    """It leaves out `tables`, which are known to be as in the baseline."""
     snapshot: Snapshot = {}
-    for path, _, value in places(env):
+    for path, _, value in places(env, tables or {}):
         try:
-            frozen = (
-                ("generator", freeze(generator_state(value))) if is_generator(value) else freeze(value, room)
-            )
-            snapshot[path] = value, frozen
+            if type(value) in SCALARS or not is_generator(value):
+                snapshot[path] = value, freeze(value, room)
+            else:
+                snapshot[path] = value, ("generator", freeze(generator_state(value)))
         except NotPlain:
             continue
     for number, layer in enumerate(layers(env)):
@@ -183,6 +190,25 @@ def take_snapshot(env: Env, room: int) -> Snapshot:
                 plain = "numbers, text, arrays, tensors, and lists and dicts of these"
                 raise BadInput(f"the state_dict of {type(layer).__name__} may hold only {plain}") from None
     return snapshot
+
+
+def fingerprint(container: Any) -> bytes:
+    """Shows a change far sooner than freezing would. Empty for what marshal cannot write."""
+    try:
+        return marshal.dumps(container, 2)  # a later version's bytes depend on reference counts
+    except ValueError:
+        return b""
+
+
+def find_tables(env: Env) -> Tables:
+    """A snapshot's containers. Freezing FrozenLake's transitions takes longer than an episode."""
+    snapshot = take_snapshot(env, AT_EACH_EPISODE)
+    values = {path: value for path, (value, _) in snapshot.items() if isinstance(value, dict | list | tuple)}
+    return {path: (value, mark) for path, value in values.items() if (mark := fingerprint(value))}
+
+
+def unchanged(tables: Tables) -> Tables:
+    return {path: (value, mark) for path, (value, mark) in tables.items() if fingerprint(value) == mark}
 
 
 def changes(snapshot: Snapshot, baseline: Snapshot) -> dict[str, tuple[bool, Any]]:
@@ -205,7 +231,7 @@ def restore_snapshot(env: Env, saved: dict[str, tuple[bool, Any]], baseline: Sna
         path: (path in current and current[path][0] is old, frozen)
         for path, (old, frozen) in baseline.items()
     }
-    holders = {path.rpartition(".")[0]: holder for path, holder, _ in places(env)}
+    holders = {path.rpartition(".")[0]: holder for path, holder, _ in places(env, {})}
     for path, (in_place, frozen) in (undone | saved).items():
         value, now = current.get(path, (None, NotPlain))
         owner, _, name = path.rpartition(".")

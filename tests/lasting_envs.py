@@ -67,6 +67,8 @@ class Ramp(Shift):
         self.way, self.array, self.history = way, np.zeros(2), collections.deque(maxlen=500)
         self.view, self.visits = self.array[1:], collections.Counter()
         self.table = collections.defaultdict(lambda: collections.defaultdict(int))
+        self.nested = {"counts": [0], "every other": np.ones((4, 4))[::2]}
+        self.plain = {"counts": [0]}
         self.rules = SimpleNamespace(tally=Tally())
 
     def advance(self):
@@ -75,6 +77,8 @@ class Ramp(Shift):
         self.history.append((self.left, "step"))
         self.visits = self.visits + collections.Counter(steps=1)  # a new object each time
         self.rules.tally.count += 1
+        self.nested["counts"][0] += 1
+        self.plain["counts"][0] += 1
         self.table[self.left][self.taken] += 1
 
     def level(self):
@@ -83,6 +87,8 @@ class Ramp(Shift):
             "a view of an array": self.view[0],
             "a deque": len(self.history),
             "a Counter": self.visits.total(),
+            "a list in a dict": self.plain["counts"][0],
+            "one beside a strided array": self.nested["counts"][0],
             "defaultdicts": sum(map(len, self.table.values())),
             "an inner object": self.rules.tally.count,
         }[self.way]

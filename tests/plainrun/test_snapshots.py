@@ -13,6 +13,8 @@ COUNTS = [
     "a Counter",
     "defaultdicts",
     "an inner object",
+    "a list in a dict",
+    "one beside a strided array",
 ]
 GENERATORS = ["numpy's", "numpy's older", "python's", "anew in each reset"]
 
@@ -80,7 +82,23 @@ def test_a_wrappers_state_goes_on(resumed):
     resumed(lambda: Novelty(gym.wrappers.TimeLimit(Walk(), 5)))
 
 
-def test_so_does_a_workers(resumed):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("env", "needs"),
+    [
+        ("FrozenLake-v1", "gymnasium"),
+        ("LunarLander-v3", "Box2D"),
+        ("Hopper-v5", "mujoco"),
+        ("MiniGrid-DoorKey-5x5-v0", "minigrid"),
+    ],
+)
+def test_each_family_of_environments_resumes_exactly(env, needs, resumed):
+    package = pytest.importorskip(needs)
+    wrapper = package.wrappers.ImgObsWrapper if needs == "minigrid" else gym.Wrapper
+    resumed(lambda: wrapper(gym.make(env, max_episode_steps=5)))
+
+
+def test_a_workers_state_goes_on(resumed):
     resumed("lasting_envs:Ramp", env_kwargs={"way": "an inner object"}, parallel_envs=True)
 
 
