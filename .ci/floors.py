@@ -12,5 +12,6 @@ for extra, lines in project["optional-dependencies"].items():
     if extra not in ("bench", "dev"):
         requirements += lines
 for line in dict.fromkeys(requirements):
-    if ">=" in line and not line.startswith("torch>="):
-        print(line.replace(">=", "=="))
+    requirement, semicolon, marker = line.partition(";")
+    if ">=" in requirement and not requirement.startswith("torch>="):
+        print(requirement.replace(">=", "==") + semicolon + marker)

@@ -7,6 +7,7 @@ Runs that differ only by seed form a variant. docs/reports.md describes the file
 
 import importlib
 import itertools
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ if not __package__:  # run as a file, so start again inside the package
     sys.exit(importlib.import_module("benchmarks.report").main())
 
 from plainrun.errors import BadInput, clear_errors, require, say
+from plainrun.files import write_atomically
 
 from .formats import suite
 from .reporting import aggregate, csv_files, grouping, page
@@ -38,6 +40,7 @@ class Args:
     folders: tyro.conf.Positional[tuple[Path, ...]]  # that hold runs or records, at any depth
     out: Path | None = None  # by default reports/NAME for a folder NAME, and a results folder itself
     score: Literal["final", "last100", "best"] = "final"  # what the statistics and targets are about
+    target: float | None = None  # the score that counts as solving the task, in place of the suite's
     format: Literal["png", "pdf", "svg"] = "png"  # of the pictures
     metric: str | None = None  # a TensorBoard tag to draw in place of the return, such as losses/value_loss
     suite: Path | None = None  # gives targets, published scores and ranges; by default the sweep's copy
@@ -77,7 +80,11 @@ def default_out(folders: tuple[Path, ...]) -> Path:
 
 def report(args: Args) -> None:
     require(args.folders, "give one or more run folders")
-    tasks = grouping.group(grouping.find_runs(args.folders, args.suite, args.metric))
+    require(args.target is None or math.isfinite(args.target), "--target must be a finite number")
+    runs = grouping.find_runs(args.folders, args.suite, args.metric)
+    for run in runs.values() if args.target is not None else ():
+        run.target = args.target
+    tasks = grouping.group(runs, args.score)
     comparison = aggregate.compare(tasks, args.score)
     files = csv_files.rows_by_file(tasks, args.score)
     files["aggregate"] = list(csv_files.aggregate_rows(comparison)) if comparison else []
@@ -91,10 +98,11 @@ def report(args: Args) -> None:
         pictures = draw_pictures(tasks, out, args.format)
         opening = page.overview(tasks, comparison, args.format)
         paragraphs = page.paragraphs(tasks, pictures, args.score, opening)
-        (out / "report.md").write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
+        text = "\n\n".join(paragraphs) + "\n"
+        write_atomically(out / "report.md", lambda file: file.write(text.encode()))
     except OSError as error:
         raise BadInput(f"cannot write to {out} ({error.strerror}): use another --out") from error
-    print(f"Wrote {out / 'report.md'}, with its pictures and CSV files.")
+    say(f"Wrote {out / 'report.md'}, with its pictures and CSV files.", sys.stdout)
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ def by_entry(results: Path, protocol: str = "final") -> dict[tuple[str, str], Se
     """The scores in a results folder, or in a sweep's folder, by (entry, environment id)."""
     require_known("protocol", [protocol], suite.PROTOCOLS)
     table = {}
-    for variants in group(find_runs([results])).values():
+    for variants in group(find_runs([results]), protocol).values():
         for variant in variants:
             if not (variant.entry_name and len(variant.scores(protocol))):
                 continue

@@ -19,9 +19,10 @@ if not __package__:  # run as a file, so start again inside the package
     sys.exit(importlib.import_module("benchmarks.sweep").main())
 
 from plainrun.errors import BadInput, clear_errors, require, say
+from plainrun.files import write_atomically
 from plainrun.flags import flag
 
-from .formats import records, suite, words
+from .formats import records, suite
 from .formats.checks import require_known
 from .sweeping import jobs, planning, pool, slurm
 from .sweeping.options import Args, check_options
@@ -41,7 +42,7 @@ def refuse(conflicts: list[tuple[Path, str]], folder_flag: str) -> None:
     if conflicts:
         place, difference = conflicts[0]
         more = f" ({len(conflicts)} runs differ from the suite)" if len(conflicts) > 1 else ""
-        fix = f"Delete what is out of date, or use another {folder_flag}."
+        fix = f"Delete what is out of date, leave its entry out with --only, or use another {folder_flag}."
         raise BadInput(f"{place} was run with {difference}{more}.\n{fix}")
 
 
@@ -52,11 +53,11 @@ def without_recorded(planned: list[jobs.Job], results: Path) -> list[jobs.Job]:
         if not (path := job.record_path(results)).exists():
             unrecorded.append(job)
             continue
-        config = records.read(path).config
-        if difference := job.difference(config, words.without_paths(job.args)):
+        run = records.read(path)
+        if difference := job.difference(run):
             conflicts.append((path, difference))
-        code = "" if job.same_code(config) else " from other code"
-        changed = " and ".join(flag(name) for name in job.harmless_changes(config) if name != "data")
+        code = "" if job.same_code(run) else " from other code"
+        changed = " and ".join(map(flag, job.harmless_changes(run)))
         skipped[f"[{job.entry}]{code}" + (f" with another {changed}" if changed else "")] += 1
     refuse(conflicts, "--results")
     if skipped:
@@ -75,15 +76,17 @@ def with_sources(wanted: list[jobs.Job]) -> list[jobs.Job]:
 def prepare_folders(args: Args, suite_copy: str, finished: list[jobs.Job]) -> None:
     try:
         args.out.mkdir(parents=True, exist_ok=True)
-        (args.out / suite_copy).write_bytes(args.suite.read_bytes())
     except OSError as error:
         raise BadInput(f"cannot write to {args.out} ({error.strerror}): use another --out") from error
+    write_atomically(args.out / suite_copy, lambda file: file.write(args.suite.read_bytes()))
+    for job in finished:
+        job.adopt()
     if args.results:
         records.keep_suite(args.results, args.suite)
         for job in finished:
             try:
                 job.record(args.results)
-            except BadInput as error:  # such as a run that was started by hand
+            except BadInput as error:  # a damaged log, which need not hold up the other runs
                 say(f"warning: {error}")
 
 
@@ -103,13 +106,13 @@ def sweep(args: Args) -> int:
         say(f"{args.suite} is marked as not measured: its settings are untested.")
     total = len({job.folder for job in planned + wanted})
     say(f"{total - len(todo)} of {total} runs are finished.")
-    if changed := sorted({flag(name) for job in finished for name in job.harmless_changes()}):
+    if changed := sorted({flag(name) for job in finished for name in job.harmless_changes(job.stored())}):
         say(f"Finished runs are kept as they are, though the suite now changes {', '.join(changed)}.")
     if args.dry_run:
         for path in dict.fromkeys(job.dataset.path for job in todo if job.dataset and not job.dataset.ready):
             say(f"The sweep would record {path} before the runs that need it.")
         for job in todo:
-            print(shlex.join(job.command))
+            say(shlex.join(job.command), sys.stdout)
         return 0
     prepare_folders(args, planned[0].suite_copy, finished)
     if todo and args.slurm:

@@ -69,6 +69,7 @@ def test_ci_pins_every_floor_but_torchs():
     for requirement in declared:
         if requirement.specifier and requirement.name != "torch":
             assert requirement.specifier == f">={versions[requirement.name]}"
+            assert requirement.marker in [pin.marker for pin in pins if pin.name == requirement.name]
 
 
 @pytest.fixture(scope="module", params=[from_wheel, pytest.param(from_git, marks=pytest.mark.slow)])

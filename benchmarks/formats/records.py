@@ -1,13 +1,7 @@
 """Keep a small record of each finished run, so that results outlive their run folders and add up over time.
 
 A results folder holds RESULTS/records/ENTRY/ENV/seedN.record.json. Each has a run's flags, scores, thinned
-curves, commit, hardware and suite entry, which is all that `report.py RESULTS` needs. A sweep calls:
-
-    records.keep_suite(results, suite_path)  # once, for the report's targets and published scores
-    records.path_of(results, entry, env, seed)  # a job is recorded if this exists, and `read` opens it
-    records.write(results, folder)  # when a job has finished
-
-`write` takes the entry, commit and hardware from the seedN.jsonl that the sweep leaves beside the run folder.
+curves and starts, which is all that `report.py RESULTS` needs.
 """
 
 import json
@@ -21,7 +15,8 @@ from plainrun.arrays import Array
 from plainrun.errors import BadInput, require
 from plainrun.files import require_format, write_atomically
 
-from . import run_files, suite, words
+from . import run_files, starts, suite, words
+from .runs import Run
 
 FORMAT = 1
 SUFFIX = ".record.json"
@@ -54,7 +49,7 @@ def write(results: Path, folder: Path) -> Path:
     require(run.starts, f"{folder} cannot be recorded, as no sweep started it")
     record = {
         "format": FORMAT,
-        "starts": run.starts,
+        "starts": [start._asdict() for start in run.starts],
         "scores": {name: None if math.isnan(score) else score for name, score in run.kept_scores.items()},
         "result": run.result,
         "config": words.without_paths(run.config),
@@ -73,7 +68,7 @@ def as_log(rows: Any) -> Array:
     return log
 
 
-def read(path: Path) -> run_files.Run:
+def read(path: Path) -> Run:
     """The recorded run, without its entry's targets and published scores."""
     with run_files.reading(path):
         record = json.loads(path.read_bytes())
@@ -84,9 +79,9 @@ def read(path: Path) -> run_files.Run:
             run_files.check_config(config)
             run_files.check_result(record["result"])
             logs = as_log(record["episodes"]), as_log(record["evaluations"])
-            starts = [run_files.as_start(start) for start in record["starts"]]
+            started = [starts.from_json(start) for start in record["starts"]]
             scores = {name: record["scores"][name] for name in suite.PROTOCOLS}
             scores = {name: math.nan if score is None else float(score) for name, score in scores.items()}
         except (KeyError, TypeError) as error:
             raise ValueError(f"a part is missing, or of the wrong kind: {error}") from error
-    return run_files.Run(config, record["result"], *logs, starts, kept_scores=scores)
+    return Run(config, started, record["result"], *logs, kept_scores=scores)

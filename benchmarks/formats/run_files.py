@@ -2,130 +2,27 @@
 
 import csv
 import json
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 
 from plainrun.arrays import Array
 from plainrun.errors import BadInput
 from plainrun.files import read_config
-from plainrun.flags import RESUME_MAY_CHANGE
 
-from . import suite, words
+from . import starts
 from .checks import is_number, require_shallow
+from .runs import Run, no_rows
 
-CURVE_POINTS = 50
 DEEPEST_JSON = 100  # levels of nesting
-TASK_FLAGS = ("env_kwargs", "max_episode_steps")  # scores under different ones cannot be compared
-
-
-@dataclass
-class Run:
-    config: dict[str, Any]
-    result: dict[str, Any]  # empty until the run is finished
-    episodes: Array  # [rows, 2]: step and return
-    evaluations: Array  # the same
-    starts: list[dict[str, str]]  # the suite, entry, commit and hardware of each start by a sweep
-    entry: suite.Entry | None = None
-    kept_scores: dict[str, float] = field(default_factory=dict)  # by protocol, from before thinning
-    score_range: tuple[float, float] | None = None  # the scores that its suite normalises to 0 and 1
-    metrics: dict[str, Array] = field(default_factory=dict)  # to draw in place of the returns
-
-    @property
-    def env(self) -> str:
-        return str(self.config["args"]["env"])
-
-    @property
-    def seed(self) -> int:
-        return int(self.config["args"]["seed"])
-
-    @property
-    def entry_name(self) -> str:
-        """Empty if no sweep ran it. The suite need not have this entry any longer."""
-        return self.starts[-1]["entry"] if self.starts else ""
-
-    @property
-    def steps(self) -> int:
-        if self.result:
-            return int(self.result["steps"])
-        return int(np.concatenate([self.episodes, self.evaluations])[:, 0].max(initial=0))
-
-    @property
-    def source(self) -> str:
-        """The source hash, and a second one if the code changed before a resume."""
-        keys = ("source_hash", "resumed_source_hash")
-        return "+".join(self.config[key][:8] for key in keys if key in self.config)
-
-    @property
-    def flags(self) -> dict[str, Any]:
-        return learning_flags(self.config["args"])
-
-    @property
-    def task(self) -> str:
-        changed = {name: self.flags[name] for name in TASK_FLAGS if self.flags.get(name)}
-        return f"{self.env} {words.describe(changed)}".strip()
-
-    @property
-    def command(self) -> list[str]:
-        flags = {"env": self.env} | self.flags
-        return [f"{self.config['algo']}.py", *words.to_words(words.without_paths(flags))]
-
-    def score(self, protocol: str) -> float:
-        """NaN where there is none. An unfinished run has none, as it would be compared with finished ones."""
-        if protocol in self.kept_scores:
-            return self.kept_scores[protocol]
-        if self.result.get("eval_return_mean") is not None and protocol == "final":
-            return float(self.result["eval_return_mean"])
-        if self.result and len(self.episodes) and protocol == "last100":
-            return float(self.episodes[-100:, 1].mean())
-        if self.result and len(self.evaluations) and protocol == "best":
-            return float(self.evaluations[:, 1].max())
-        return math.nan
-
-    def recorded(self, key: str) -> str:
-        return "; ".join(dict.fromkeys(start[key] for start in self.starts)) or "not recorded"
-
-    def thinned(self) -> "Run":
-        """The same scores with a short training curve, whose size does not grow with the run's length."""
-        if not self.result:
-            return self  # it is drawn only as far as the slowest seed has come, which needs finer points
-        scores = {protocol: self.score(protocol) for protocol in suite.PROTOCOLS}
-        episodes = thin_log(self.episodes, self.steps)
-        metrics = {tag: thin_log(log, self.steps) for tag, log in self.metrics.items()}
-        return replace(self, episodes=episodes, kept_scores=scores, metrics=metrics)
-
-
-def learning_flags(args: dict[str, Any]) -> dict[str, Any]:
-    """Those that decide what is learned, apart from the environment's id and the seed."""
-    ignored = {"env", "seed", "run_dir", "resume", *RESUME_MAY_CHANGE}
-    return {name: value for name, value in args.items() if name not in ignored}
-
-
-def curve_steps(end: int) -> Array:
-    """Where each of a curve's equal stretches ends."""
-    return np.unique(np.ceil(np.linspace(0, end, CURVE_POINTS + 1)[1:]))
-
-
-def thin(values: Array, ends: Array) -> Array:
-    """The mean of each stretch up to an index in `ends`. An empty stretch repeats the latest value."""
-    starts = np.minimum([0, *ends[:-1]], ends - 1)
-    return np.array([values[start:end].mean() for start, end in zip(starts, ends, strict=True)])
-
-
-def thin_log(log: Array, end: int) -> Array:
-    """A row for each stretch that has any: its last step and its mean."""
-    ends = np.unique(np.searchsorted(log[:, 0], curve_steps(end), side="right"))
-    ends = ends[ends > 0]
-    return np.column_stack([log[ends - 1, 0], thin(log[:, 1], ends)]) if len(ends) else log[:0]
-
-
-# Files ------------------------------------------------------------------------------------------------------
+EPISODES_TAG = "charts/episodic_return"
+LONG_SILENCE = 0.1  # of a run: with no other evidence, a log that ends this early has lost its end
 
 
 @contextmanager
@@ -153,6 +50,8 @@ def check_config(config: dict[str, Any]) -> None:
         check(is_number(config["args"].get(name)), f"{name} is not a number")
     for name in ("algo", "source_hash", "resumed_source_hash"):
         check(isinstance(config.get(name, ""), str), f"{name} is not text")
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        check(isinstance(config["args"].get(name, {}), dict), f"{name} is not an object")
     check(isinstance(config.get("versions", {}), dict), "versions is not an object")
 
 
@@ -184,13 +83,13 @@ def read_cell(cell: str, column: str, line: int) -> float:
 def read_returns(path: Path, finished: bool) -> Array:
     """[rows, 2]: the columns named step and return, or return_mean, wherever a spreadsheet has left them."""
     if not path.exists():
-        return np.empty((0, 2))
+        return no_rows()
     with reading(path), path.open(encoding="utf-8-sig", newline="") as file:
         lines = file.readlines()
         if lines and not finished and lines[-1].count(",") < lines[0].count(","):
             lines.pop()  # a run that is still going, or was killed, may have written half of it
         if not lines and not finished:
-            return np.empty((0, 2))
+            return no_rows()
         reader = csv.reader(lines)
         rows = (row for row in reader if "".join(row).strip())
         header = [name.strip().lower() for name in next(rows, [])]
@@ -208,47 +107,82 @@ def read_returns(path: Path, finished: bool) -> Array:
     return np.array(log).reshape(-1, 2)
 
 
-def read_curves(folder: Path) -> dict[str, Array]:
+def open_events(folder: Path) -> EventAccumulator:
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of the points that a resume undid
+    return EventAccumulator(str(folder), size_guidance={SCALARS: 0})  # 0 keeps every point
+
+
+def read_curves(events: EventAccumulator) -> dict[str, Array]:
     """Each tag's [rows, 2] of step and value as TensorBoard shows them, without what a resume undid."""
-    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()  # 0 keeps every point
-    points = {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
+    points = {tag: events.Scalars(tag) for tag in events.Reload().Tags()[SCALARS]}
     return {tag: np.array([(point.step, point.value) for point in own]) for tag, own in points.items() if own}
 
 
-def whole_lines(path: Path) -> list[str]:
-    """A sweep that was killed may have written half of the last line."""
-    return path.read_text(encoding="utf-8-sig").split("\n")[:-1] if path.exists() else []
+def last_step(*logs: Array) -> int:
+    return max((int(log[-1, 0]) for log in logs if len(log)), default=0)
 
 
-def as_start(start: Any) -> dict[str, str]:
-    return {key: str(start[key]) for key in ("suite", "entry", "commit", "hardware")}
+def check_end(last: int, expected: int) -> None:
+    check(last >= expected, f"it ends at step {last:,}, but should reach step {expected:,}")
 
 
-def read_starts(path: Path) -> list[dict[str, str]]:
-    """Beside a run that no sweep started, a file of this name is something else of the user's."""
-    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        return [as_start(json.loads(line)) for line in whole_lines(path)]
-    return []
+def check_episodes_end(folder: Path, run: Run) -> None:
+    """A long last episode also leaves the end of this log empty. The event files tell which it was."""
+    last = last_step(run.episodes)
+    silence = run.steps - last
+    if silence <= np.diff(run.episodes[:, 0], prepend=0).max(initial=0):
+        return
+    curves = read_curves(open_events(folder))
+    check_end(last, last_step(curves.get(EPISODES_TAG, no_rows())))
+    if last and last_step(*curves.values()) < run.steps and silence > LONG_SILENCE * run.steps:
+        check_end(last, run.steps)
+
+
+def require_whole_curves(folder: Path, run: Run, curves: dict[str, Array]) -> None:
+    """TensorBoard stops at the first damage in each file without a word. A resumed run has several."""
+    if run.result and curves:
+        with reading(folder / "events.out.tfevents.*"):
+            check_end(last_step(*curves.values()), run.steps)
+            lost = np.setdiff1d(run.episodes[:, 0], curves.get(EPISODES_TAG, no_rows())[:, 0])
+            check(not len(lost), f"it lacks the episode that ended at step {min(lost, default=0):,.0f}")
+
+
+def read_setting(folder: Path) -> Run:
+    """The run without its result and its logs."""
+    with reading(folder / "config.json"):
+        config = read_config(folder)
+        check_config(config)
+    return Run(config, starts.read(folder))
+
+
+def read_run(folder: Path) -> Run:
+    """The run, without its entry's targets and published scores."""
+    run = read_setting(folder)
+    run.result = read_result(folder / "result.json")
+    run.episodes = read_returns(folder / "episodes.csv", finished=bool(run.result))
+    run.evaluations = read_returns(folder / "eval.csv", finished=bool(run.result))
+    if run.result:
+        with reading(folder / "episodes.csv"):
+            check_episodes_end(folder, run)
+    if run.result.get("eval_return_mean") is not None and len(run.evaluations):
+        with reading(folder / "eval.csv"):
+            check_end(last_step(run.evaluations), run.steps)  # a run evaluates at its last step
+    return run
+
+
+def is_finished(folder: Path) -> bool:
+    """A damaged result does not count, as the run's script makes it again."""
+    with suppress(BadInput):
+        return bool(read_result(folder / "result.json"))
+    return False
 
 
 def suite_copy(place: Path, run: Run) -> Path | None:
     """The copy of the suite in DIR, for a run folder or record that lies in DIR/ENTRY/ENV."""
     if not run.starts:
         return None
-    path = place.parent.parent.parent / run.starts[-1]["suite"]
+    path = place.parent.parent.parent / run.starts[-1].suite
     return path if path.is_file() else None
-
-
-def read_run(folder: Path) -> Run:
-    """The run, without its entry's targets and published scores."""
-    with reading(folder / "config.json"):
-        config = read_config(folder)
-        check_config(config)
-    result = read_result(folder / "result.json")
-    episodes = read_returns(folder / "episodes.csv", finished=bool(result))
-    evaluations = read_returns(folder / "eval.csv", finished=bool(result))
-    starts = read_starts(folder.parent / f"{folder.name}.jsonl")
-    return Run(config, result, episodes, evaluations, starts)
 
 
 def is_run(files: list[str]) -> bool:

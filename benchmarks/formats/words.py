@@ -7,6 +7,11 @@ from typing import Any
 from plainrun.flags import flag
 
 
+def to_word(value: Any) -> str:
+    """TOML reads 1e5 as a float, which no one would type as 100000.0."""
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
 def to_words(flags: dict[str, Any]) -> list[str]:
     words = []
     for name, value in flags.items():
@@ -15,7 +20,7 @@ def to_words(flags: dict[str, Any]) -> list[str]:
         elif isinstance(value, dict):
             words += [flag(name), json.dumps(value, default=str)]
         else:
-            words += [flag(name), *map(str, value if isinstance(value, list) else [value])]
+            words += [flag(name), *map(to_word, value if isinstance(value, list) else [value])]
     return words
 
 

@@ -11,6 +11,7 @@ from plainrun.arrays import Array
 from plainrun.errors import require
 
 from . import estimates, grouping
+from .variants import Variant
 
 PROFILE_POINTS = 101
 Estimate = tuple[Any, Any, Any]  # a value, and the two ends of its interval
@@ -82,7 +83,7 @@ def shared_tasks(covered: dict[str, frozenset[str]]) -> frozenset[str]:
     return max((tasks for tasks in candidates if len(tasks) > 1), key=merit, default=frozenset())
 
 
-def choose_scale(task: str, variants: list[grouping.Variant], compared: Array) -> Scale:
+def choose_scale(task: str, variants: list[Variant], compared: Array) -> Scale:
     given = {run.score_range for variant in variants for run in variant.runs if run.score_range}
     fix = "choose one suite with --suite"
     require(len(given) < 2, f"the suites give {task} different ranges, {sorted(given)}: {fix}")

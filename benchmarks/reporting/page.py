@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import markdown, run_files, suite
+from ..formats import markdown, suite
 from ..formats.markdown import Row, text
+from ..formats.runs import Run
 from . import aggregate, estimates, grouping
+from .variants import Variant
 
 FAR_SHORTER = 0.5  # below this share of a published score's steps, falling short of it shows nothing
 
@@ -18,6 +20,7 @@ INTRODUCTION = """# Results
 Mean and IQM (interquartile mean) are over seeds, and score the {score}.
 Brackets and bands are 95% bootstrap intervals, which are too narrow when seeds are few.
 "Last 100" is the mean of the last 100 training episodes, and "Best" is each seed's best evaluation.
+"Steps to target" is the median over seeds, and "Area" is the area under the curve, divided by the steps.
 Curves of returns show training episodes, or evaluations where dashed; a dotted line is the target.
 Each seed's scores are in scores.csv, and each variant's flags in summary.csv."""
 
@@ -35,6 +38,10 @@ def interval(value: float, low: float, high: float) -> str:
     return number(value) if math.isnan(low) else f"{number(value)} [{number(low)}, {number(high)}]"
 
 
+def steps(count: float) -> str:
+    return "" if math.isnan(count) else "not reached" if math.isinf(count) else f"{count:,.0f}"
+
+
 def average(values: Any) -> str:
     return number(np.mean(values) if len(values) else math.nan)
 
@@ -45,13 +52,13 @@ def table(rows: list[Row]) -> str:
     return markdown.table([{column: row[column] for column in columns} for row in rows])
 
 
-def budget(variant: grouping.Variant) -> str:
-    total = variant.first.flags["total_steps"]
+def budget(variant: Variant) -> str:
+    total = variant.first.budget
     stopped_early = any(run.steps < total for run in variant.finished)
     return f"up to {total:,}" if stopped_early else f"{total:,}"
 
 
-def score_row(variant: grouping.Variant, protocol: str) -> Row:
+def score_row(variant: Variant, protocol: str) -> Row:
     values, target = variant.scores(protocol), variant.target
     finished, started = len(variant.finished), len(variant.runs)
     return {
@@ -65,6 +72,9 @@ def score_row(variant: grouping.Variant, protocol: str) -> Row:
         "At target": ""
         if target is None
         else f"{(values >= target).sum()} of {len(values)} reach {target:g}",
+        "Steps to target": steps(variant.median_steps_to_target(protocol)),
+        "Area": interval(*estimates.estimate(np.mean, variant.areas)),
+        "Evaluated with": "sampled actions" if variant.first.flags.get("eval_stochastic") else "",
         "Seconds": average([run.result["train_seconds"] for run in variant.finished]),
     }
 
@@ -79,29 +89,29 @@ def verdict(ours: float, published: suite.Published, our_steps: float) -> str:
     return "**below**, within its spread" if ours >= published.mean - (published.std or 0) else "**below**"
 
 
-def published_row(variant: grouping.Variant, published: suite.Published) -> Row:
+def published_row(variant: Variant, published: suite.Published) -> Row:
     ours = estimates.estimate(np.mean, variant.comparable(published.protocol))
     spread = "" if published.std is None else f" ± {number(published.std)}"
-    steps = "not stated" if published.steps is None else f"{published.steps:,.0f}"
+    theirs = "not stated" if published.steps is None else f"{published.steps:,.0f}"
     return {
         "Variant": text(variant.label),
         "Protocol": suite.PROTOCOLS[published.protocol],
         "Ours": interval(*ours),
         "Published": number(published.mean) + spread,
-        "We are": verdict(ours[0], published, variant.first.flags["total_steps"]),
-        "Steps, ours / theirs": f"{budget(variant)} / {steps}",
+        "We are": verdict(ours[0], published, variant.first.budget),
+        "Steps, ours / theirs": f"{budget(variant)} / {theirs}",
         "Library": text(published.library),
         "Source": text(published.source),
         "Note": text(published.note),
     }
 
 
-def probability_rows(variants: list[grouping.Variant], protocol: str) -> Iterator[Row]:
+def probability_rows(variants: list[Variant], protocol: str) -> Iterator[Row]:
     """Columns are numbered, as their names would make the table too wide."""
     values = [variant.scores(protocol) for variant in variants]
     for i, variant in enumerate(variants):
         cells = [
-            "" if i == j else f"{estimates.beats(values[i], other, 0):.2f}" for j, other in enumerate(values)
+            "" if i == j else f"{estimates.beats(values[i], other):.2f}" for j, other in enumerate(values)
         ]
         yield {"Variant": f"{i + 1}: {text(variant.label)}"} | {f"{j}": c for j, c in enumerate(cells, 1)}
 
@@ -118,7 +128,7 @@ def machine_rows(tasks: grouping.Tasks) -> Iterator[Row]:
         }
 
 
-def versions(run: run_files.Run) -> str:
+def versions(run: Run) -> str:
     return ", ".join(f"{name} {version}" for name, version in run.config.get("versions", {}).items())
 
 
@@ -170,7 +180,7 @@ def paragraphs(
         if task in pictures:
             yield picture("Learning curves", pictures[task])
         if rows := [published_row(variant, score) for variant in variants for score in variant.published]:
-            yield "Published scores, each beside ours by the same protocol:"
+            yield "Published scores, each beside ours by the same protocol. ± gives a standard deviation."
             yield table(rows)
             if any(row["We are"] == "not comparable" for row in rows):
                 yield f'"Not comparable" is a lower score from under {FAR_SHORTER:.0%} of the steps.'

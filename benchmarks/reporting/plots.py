@@ -11,8 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from plainrun.files import write_atomically
+
 from .aggregate import Comparison
-from .grouping import Variant
+from .variants import Variant
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")  # of Okabe and Ito, distinct to the colour-blind
 PALETTE = (*COLOURS, "#e69f00", "#56b4e9", "#000000")  # with more of theirs, for panels that need more
@@ -37,7 +39,8 @@ Legend = dict[str, Artist]
 
 
 def save(figure: Figure, path: Path) -> None:
-    figure.savefig(path, metadata=UNDATED.get(path.suffix))
+    options: dict[str, Any] = {"format": path.suffix[1:], "metadata": UNDATED.get(path.suffix)}
+    write_atomically(path, lambda file: figure.savefig(file, **options))
 
 
 def wrap(name: str, width: int) -> str:
@@ -111,7 +114,7 @@ def draw_panel(axes: Axes, variants: list[Variant]) -> float:
 @matplotlib.rc_context(STYLE)
 def draw(task: str, variants: list[Variant], path: Path) -> None:
     """A few variants to a panel, since more bands hide each other. Those of like length share a panel."""
-    variants = sorted(variants, key=lambda variant: variant.first.flags["total_steps"])
+    variants = sorted(variants, key=lambda variant: variant.first.budget)
     panels = math.ceil(len(variants) / len(COLOURS))
     columns = min(panels, 2)
     rows = math.ceil(panels / columns)

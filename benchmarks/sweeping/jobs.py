@@ -1,20 +1,19 @@
 """One run of a sweep: its command, its folder, and whether a stored run is the same one."""
 
 import dataclasses
-import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from plainrun.files import read_config
-from plainrun.flags import RESUME_MAY_CHANGE, flag
+from plainrun.flags import flag
 
-from ..formats import records, words
+from ..formats import inputs, records, run_files, starts, words
+from ..formats.runs import NEUTRAL_FLAGS, Run
 from . import processes, suite_data
 from .machine import commit, cores, hardware
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Job:
     """One run. Its log and its starts lie beside its folder, which must be empty when the script starts."""
 
@@ -23,6 +22,8 @@ class Job:
     source_hash: str
     flags: dict[str, Any]  # those that are typed
     args: dict[str, Any]  # all of them, as config.json will hold them
+    defaults: dict[str, Any]  # the script's, which stand for the flags that a stored run lacks
+    inputs: dict[str, str]  # by flag, the fingerprint of the files that it names
     folder: Path
     suite_copy: str  # the name of the file in which the report finds targets and published scores
     dataset: suite_data.Dataset | None = None  # which must be recorded before it starts
@@ -34,7 +35,7 @@ class Job:
     @property
     def command(self) -> list[str]:
         """Starts the run, and also resumes it. Only --resume can change the flags of one that has begun."""
-        changed = {name: self.args[name] for name in self.harmless_changes()}
+        changed = {name: self.args[name] for name in self.harmless_changes(self.stored())}
         flags = self.flags | changed | {"resume" if changed else "run_dir": self.folder}
         return [sys.executable, str(self.script), *words.to_words(flags)]
 
@@ -44,54 +45,63 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return (self.folder / "result.json").exists()
+        return run_files.is_finished(self.folder)
 
-    def config(self) -> dict[str, Any] | None:
-        """That of the run in the folder, if there is one."""
-        return read_config(self.folder) if (self.folder / "config.json").exists() else None
+    def stored(self) -> Run | None:
+        """The run in the folder, if there is one."""
+        return run_files.read_setting(self.folder) if (self.folder / "config.json").exists() else None
 
-    def may_change(self) -> set[str]:
-        """The flags that do not affect learning. A dataset's name says what it holds, wherever it lies."""
-        return {*RESUME_MAY_CHANGE, "data"} if self.dataset else {*RESUME_MAY_CHANGE}
+    def changes(self, run: Run) -> dict[str, Any]:
+        """A stored run's values of the flags that this job has others for."""
+        stored = self.defaults | run.config["args"]
+        return {name: value for name, value in stored.items() if self.args.get(name, value) != value}
 
-    def harmless_changes(self, config: dict[str, Any] | None = None) -> list[str]:
-        """Those of them that a stored run has other values for, by default the one in the folder."""
-        config = config or self.config()
-        stored = config["args"] if config else {}
-        names = self.may_change() & stored.keys() & self.args.keys()
-        return sorted(name for name in names if stored[name] != self.args[name])
+    def harmless_changes(self, run: Run | None) -> list[str]:
+        return sorted(self.changes(run).keys() & NEUTRAL_FLAGS) if run else []
 
-    def difference(self, config: dict[str, Any], args: dict[str, Any]) -> str:
-        """How a stored run's script or learning differs from that of `args`; empty if it does not."""
-        if config["algo"] != self.script.stem:
-            return f"{config['algo']}.py"
-        stored = config["args"]
-        changed = {name: stored[name] for name in stored if args.get(name) != stored[name]}
-        changed = {name: value for name, value in changed.items() if name not in self.may_change()}
-        if self.dataset and Path(str(stored.get("data"))).name != self.dataset.path.name:
-            return "another dataset"
-        newer = sorted(self.flags.keys() - stored.keys() - self.may_change())  # flags added since it ran
-        return " ".join(words.to_words(changed)) or " and ".join(f"no {flag(name)}" for name in newer)
+    def difference(self, run: Run, will_resume: bool = False) -> str:
+        """How a stored run's script, learning or inputs differ from this job's; empty if they do not."""
+        if run.config["algo"] != self.script.stem:
+            return f"{run.config['algo']}.py"
+        known = run.inputs.keys() & self.inputs.keys()
+        if other := sorted(name for name in known if run.inputs[name] != self.inputs[name]):
+            return f"other content in {' and '.join(map(flag, other))}"
+        if self.dataset:  # its name says what it holds
+            if Path(str(run.flags.get("data"))).name != self.dataset.path.name:
+                return "another dataset"
+            known.add("data")
+        may_move = known & {"data"} if will_resume else known  # a script resumes with no other path changed
+        ignored = NEUTRAL_FLAGS | may_move
+        changed = {name: value for name, value in self.changes(run).items() if name not in ignored}
+        return " ".join(words.to_words(changed))
 
-    def same_code(self, config: dict[str, Any]) -> bool:
-        first = config["source_hash"]
-        return bool(first == config.get("resumed_source_hash", first) == self.source_hash)
+    def same_code(self, run: Run) -> bool:
+        first = run.config["source_hash"]
+        return bool(first == run.config.get("resumed_source_hash", first) == self.source_hash)
 
     def conflict(self) -> str:
         """Why the run in the folder is not this one; empty if it is, or if there is none."""
-        if not (config := self.config()):
+        if not (run := self.stored()):
             return ""
-        if not self.same_code(config):
-            return f"another version of {self.script.name} or common.py"
-        return self.difference(config, self.args)
+        if not self.same_code(run):
+            return f"another version of {self.script.name}, common.py or plainrun"
+        return self.difference(run, will_resume=not self.finished)
+
+    def note_start(self, commit: str, hardware: str) -> None:
+        """A file may have changed while the job waited, and a suite's dataset exists only now."""
+        read = inputs.fingerprints({name: self.args[name] for name in self.inputs})
+        read |= inputs.fingerprints({"data": self.args["data"]}) if self.dataset else {}
+        starts.add(self.folder, starts.Start(self.suite_copy, self.entry, commit, hardware, read))
 
     def start(self) -> processes.Child:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        record = {"suite": self.suite_copy, "entry": self.entry, "commit": commit(self.script)}
-        record["hardware"] = hardware(self.args["device"])
-        with self.folder.with_suffix(".jsonl").open("a") as file:  # a line a start: machines may differ
-            print(json.dumps(record), file=file)
+        self.note_start(commit(self.script), hardware(self.args["device"]))
         return processes.start(self.command, self.log)
+
+    def adopt(self) -> None:
+        """Make a finished run this entry's, if it was started by hand or its starts were lost."""
+        if not starts.read(self.folder):
+            self.note_start("not recorded", "not recorded")
 
     def record_path(self, results: Path) -> Path:
         return records.path_of(results, self.entry, self.args["env"], self.args["seed"])

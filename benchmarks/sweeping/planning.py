@@ -1,6 +1,7 @@
 """Turn a suite's entries into jobs, one for each environment and seed, and check them before any starts."""
 
 import dataclasses
+import functools
 import io
 import json
 import re
@@ -11,11 +12,11 @@ from types import ModuleType
 from typing import Any
 
 from plainrun.errors import BadInput, require, say
-from plainrun.flags import NOT_STORED
+from plainrun.flags import NOT_STORED, complete_flags
 from plainrun.source import source_hash
 from plainrun.stored_values import plain
 
-from ..formats import suite, words
+from ..formats import inputs, suite, words
 from ..formats.checks import naming, require_known
 from ..playing import scripts
 from . import suite_data
@@ -85,13 +86,12 @@ def plan_dataset(
             [job] = entry_jobs(one_run, suite_path, out, local)
             suite_data.require_kept(source, job.args)
         sources.append(job)
-        parts.append(suite_data.Part(source, job.script, job.flags, job.folder))
+        parts.append(suite_data.Part(source, job.script, job.flags, job.inputs, job.folder))
     return suite_data.Dataset(parts, out) if parts else None, sources
 
 
 def entry_jobs(entry: suite.Entry, suite_path: Path, out: Path, local: bool) -> list[Job]:
-    path, copy = find_script(entry.script, suite_path.parent), f"{suite_path.stem}.copy.toml"
-    jobs = []
+    path, jobs = find_script(entry.script, suite_path.parent), []
     for env in entry.envs:
         dataset, sources = plan_dataset(entry, env, suite_path, out, local)
         typed = entry.flags | ({"data": str(dataset.path)} if dataset else {})
@@ -101,14 +101,24 @@ def entry_jobs(entry: suite.Entry, suite_path: Path, out: Path, local: bool) -> 
             require(valid, "device must look like cpu or cuda:0")
             if not dataset or dataset.ready:
                 rehearse(script, args, local)
-        saved = {
-            name: value for name, value in plain(dataclasses.asdict(args)).items() if name not in NOT_STORED
-        }
-        code = source_hash(path)
+        saved = plain(
+            {key: value for key, value in dataclasses.asdict(args).items() if key not in NOT_STORED}
+        )
+        template = functools.partial(
+            Job,
+            entry=entry.name,
+            script=path,
+            source_hash=source_hash(path),
+            defaults=complete_flags(type(args), {}),
+            inputs=inputs.fingerprints({name: saved[name] for name in entry.flags}),
+            suite_copy=f"{suite_path.stem}.copy.toml",
+            dataset=dataset,
+            sources=sources,
+        )
         for seed in entry.seeds:
             flags, values = {"env": env, "seed": seed} | typed, saved | {"seed": seed}
             folder = out / entry.name / suite.file_name(env) / f"seed{seed}"
-            jobs.append(Job(entry.name, path, code, flags, values, folder, copy, dataset, sources))
+            jobs.append(template(flags=flags, args=values, folder=folder))
     return jobs
 
 

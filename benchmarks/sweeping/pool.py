@@ -14,31 +14,55 @@ from plainrun.errors import say
 
 from . import jobs, processes
 
+PAUSES = (2, 10, 30)  # seconds before each new try of a run that met a fault of the machine
+
+
+@dataclass
+class Turn:
+    """A job's time in the pool."""
+
+    job: jobs.Job
+    child: processes.Child
+    tries: int = 1
+    retry_at: float | None = None
+
 
 @dataclass
 class Pool:
     at_once: int
     stops: list[int]  # the signals that have asked this process to stop
-    running: dict[processes.Child, jobs.Job] = field(default_factory=dict)
+    running: list[Turn] = field(default_factory=list)
 
     @property
     def has_room(self) -> bool:
         return len(self.running) < self.at_once and not self.stops
 
     def start(self, job: jobs.Job) -> None:
-        self.running[job.start()] = job
+        self.running.append(Turn(job, job.start()))
 
-    def wait(self) -> list[jobs.Job]:
-        """Pause for a moment, and return the jobs that have ended. Those that failed are reported."""
+    def wait(self) -> list[tuple[jobs.Job, int]]:
+        """Pause for a moment, and return the jobs that have ended, with their exit statuses."""
         time.sleep(processes.POLL_SECONDS)
-        children = [child for child in self.running if child.poll() is not None]
+        exited = [turn for turn in self.running if turn.child.poll() is not None]
         ended = []
-        for child in [] if self.stops else children:  # Ctrl-C also reaches the runs, which is no failure
-            processes.release(child)
-            ended.append(job := self.running.pop(child))
+        for turn in [] if self.stops else exited:  # Ctrl-C also reaches the runs, which is no failure
+            job, status = turn.job, turn.child.returncode
+            processes.release(turn.child)
+            if status in processes.PASSING_FAULTS and turn.tries <= len(PAUSES) and not job.finished:
+                self.retry(turn)
+                continue
+            self.running.remove(turn)
+            ended.append((job, status))
             if not job.finished:
-                say(jobs.failure(job, child.returncode))
+                say(jobs.failure(job, status))
         return ended
+
+    def retry(self, turn: Turn) -> None:
+        if turn.retry_at is None:
+            turn.retry_at = time.monotonic() + (pause := PAUSES[turn.tries - 1])
+            say(f"{turn.job} will be tried again in {pause} s; see {turn.job.log}")
+        elif time.monotonic() >= turn.retry_at:
+            turn.child, turn.tries, turn.retry_at = turn.job.start(), turn.tries + 1, None
 
     def stopped(self) -> int:
         """Say that a signal ended the work, and return the exit status for it."""
@@ -54,11 +78,11 @@ def open_pool(at_once: int) -> Iterator[Pool]:
         try:
             yield pool
         finally:
-            processes.stop_children(list(pool.running), stops)
+            processes.stop_children([turn.child for turn in pool.running], stops)
 
 
 def waits_for_source(job: jobs.Job, pool: Pool) -> bool:
-    busy = {other.folder for other in pool.running.values()}
+    busy = {turn.job.folder for turn in pool.running}
     return any(source.folder in busy for source in job.sources)
 
 
@@ -84,7 +108,7 @@ def run_here(todo: list[jobs.Job], at_once: int, results: Path | None = None) ->
                 else:
                     failed += 1
                     bar.update()
-            for job in pool.wait():
+            for job, _ in pool.wait():
                 if job.finished:
                     say(f"{job} finished")
                 if job.finished and results:

@@ -9,8 +9,11 @@ from pathlib import Path
 
 from plainrun.errors import say
 
+from . import tether
+
 POLL_SECONDS = 0.1
-TETHER = Path(__file__).resolve().with_name("tether.py")
+TETHER = Path(tether.__file__).resolve()
+PASSING_FAULTS = (tether.TRY_AGAIN, 120)  # exit statuses; Python gives 120 if it cannot write its last output
 
 Child = subprocess.Popen[bytes]
 

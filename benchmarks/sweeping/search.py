@@ -46,6 +46,7 @@ def read_range(given: Any, flag: str, script: Any, fixed: dict[str, Any]) -> Ran
         return getattr(planning.parse_flags(script, fixed | {flag: value}), flag)
 
     require(flag not in fixed, "it is also in flags: remove one")
+    require(flag != "eval_env_kwargs", "it would choose the easiest evaluation: put it in flags")
     if isinstance(given, list):
         values = list(map(parsed, given))
         require(len(set(map(repr, values))) == len(values) > 1, "list two or more different choices")

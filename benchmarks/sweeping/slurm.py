@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from plainrun.errors import BadInput, RunFailed, require
+from plainrun.errors import BadInput, RunFailed, require, say
 
 from ..playing import scripts
 from . import jobs, processes, suite_data
@@ -24,6 +25,18 @@ LARGEST_ARRAY = 1_000  # Slurm's default MaxArraySize allows 1,001
 DEFAULT_MINUTES = 240
 
 
+def warning_signal() -> signal.Signals:
+    """The one that submitit asks Slurm for, and requeues a job on."""
+    from submitit import JobEnvironment
+
+    name = f"SIG{JobEnvironment.USR_SIG}"
+    known = name in signal.Signals.__members__
+    require(
+        known, f"SUBMITIT_PREEMPT_SIGNAL must name a signal, such as USR1, not {JobEnvironment.USR_SIG!r}"
+    )
+    return signal.Signals[name]
+
+
 @dataclass
 class SlurmTask:
     """One job on a node. The script is a child process, as submitit needs this one to outlive SIGTERM."""
@@ -31,10 +44,11 @@ class SlurmTask:
     results: Path | None  # the folder for its record
 
     def __call__(self, job: jobs.Job) -> None:
+        warning = warning_signal()
         # Slurm signals every process of the job. The child inherits SIG_IGN, and so lives to save.
-        requeue = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        requeue = signal.signal(warning, signal.SIG_IGN)
         child = job.start()
-        with processes.noting(signal.SIGUSR2) as warnings:  # of the time limit, or of preemption
+        with processes.noting(warning) as warnings:  # of the time limit, or of preemption
             while child.poll() is None and not warnings:
                 time.sleep(processes.POLL_SECONDS)
             # SIGTERM is followed by that warning, or by SIGKILL. To end before then would lose the job.
@@ -46,8 +60,8 @@ class SlurmTask:
                 job.record(self.results)
             return
         if warnings:
-            signal.signal(signal.SIGUSR2, requeue)
-            signal.raise_signal(signal.SIGUSR2)  # submitit calls `checkpoint`, requeues and exits
+            signal.signal(warning, requeue)
+            signal.raise_signal(warning)  # submitit calls `checkpoint`, requeues and exits
         raise RunFailed(jobs.failure(job, child.returncode))
 
     def checkpoint(self, job: jobs.Job) -> Any:
@@ -76,7 +90,7 @@ def submit_arrays(executor: Any, task: Any, inputs: list[Any], after: list[str],
         earlier = after + ids[-1:] if in_turn else after
         executor.update_parameters(dependency=":".join(["afterany", *earlier]) if earlier else None)
         array = executor.map_array(task, inputs[start : start + LARGEST_ARRAY])[0].job_id.split("_")[0]
-        print(f"Submitted job {array}. Watch it with squeue --job {array}.")
+        say(f"Submitted job {array}. Watch it with squeue --job {array}.", sys.stdout)
         ids.append(array)
     return ids
 
@@ -112,13 +126,14 @@ def submit(todo: list[jobs.Job], args: Args, name: str) -> None:
     except submitit.core.utils.FailedJobError as error:
         cause = " ".join(str(error).split())
         raise BadInput(f"{cause}\nCheck --partition, --time, --cpus and --gpus.") from error
-    print("The same command with --dry-run lists what is unfinished.")
+    say("The same command with --dry-run lists what is unfinished.", sys.stdout)
 
 
 def slurm_name(args: Args) -> str:
     """A job name for this folder, once it is clear that jobs can be submitted and that none is queued."""
     require(importlib.util.find_spec("submitit"), '--slurm needs submitit: pip install ".[slurm]"')
     require(shutil.which("srun"), "Slurm's commands are not on the PATH: use a login node")
+    warning_signal()  # a bad one would fail only on the nodes
     name = "plainrl-" + hashlib.sha256(bytes(args.out.resolve())).hexdigest()[:8]
     queue = subprocess.run(["squeue", "-h", "-o", "%F", "--name", name], capture_output=True, text=True)
     require(not queue.returncode, f"Slurm does not answer: {queue.stderr.strip()}")

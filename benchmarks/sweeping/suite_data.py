@@ -18,7 +18,7 @@ from plainrun.errors import require, say
 from plainrun.files import read_config, write_atomically
 
 from .. import evaluate
-from ..formats import run_files, suite, words
+from ..formats import run_files, runs, suite
 
 
 def require_kept(source: suite.Source, args: dict[str, Any]) -> None:
@@ -34,6 +34,7 @@ class Part:
     source: suite.Source
     script: Path
     flags: dict[str, Any]  # those typed for the run, with its env and seed
+    inputs: dict[str, str]  # the fingerprints of those that name files
     folder: Path
 
     @property
@@ -42,7 +43,7 @@ class Part:
 
     def recipe(self) -> list[Any]:
         """What decides its episodes, in terms that are the same on every machine."""
-        source, flags = self.source, words.without_paths(run_files.learning_flags(self.flags))
+        source, flags = self.source, runs.learning_flags(self.flags) | self.inputs
         return [self.script.stem, flags, source.seed, source.checkpoint, source.episodes, source.epsilon]
 
     def checkpoint(self) -> Path:
@@ -58,9 +59,10 @@ class Part:
         return self.folder / f"step-{min(near)}.pt"
 
     def play(self, path: Path, seed: int) -> dict[str, Array]:
-        require(self.result.exists(), f"{self.folder} has not finished")
+        require(run_files.is_finished(self.folder), f"{self.folder} has not finished")
         args = evaluate.Args(run=self.checkpoint(), script=self.script, env=self.flags["env"], record=path)
         args.episodes, args.epsilon, args.seed = self.source.episodes, self.source.epsilon, seed
+        args.env_kwargs = read_config(self.folder)["args"]["env_kwargs"]  # data must not be of held-out days
         with redirect_stdout(io.StringIO()):  # it would name the temporary file
             returns = evaluate.evaluate(args)
         say(f"{args.run} played {len(returns):,} episodes, with a mean return of {returns.mean():.1f}")

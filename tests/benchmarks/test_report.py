@@ -1,5 +1,6 @@
 """benchmarks/report.py, scores.py and plots.py, mostly on run folders whose scores are made up."""
 
+import errno
 import json
 import shlex
 from unittest import mock
@@ -50,7 +51,7 @@ def test_scores_intervals_and_probabilities_reach_the_files(here):
 
 @pytest.mark.parametrize(("protocol", "mean"), [("final", "7"), ("last100", "99.5"), ("best", "9")])
 def test_score_chooses_the_protocol(here, protocol, mean):
-    episodes = [(n // 2 + 1, n) for n in range(150)]
+    episodes = [(n * 2 // 3 + 1, n) for n in range(150)]
     write_run(here / "runs/a", 7, episodes=episodes, evaluations=[(50, 9), (100, 8)])
     run("runs", "--score", protocol)
     assert column("summary", "mean") == [mean]
@@ -203,6 +204,71 @@ def test_a_folder_without_runs_is_refused(capsys):
     assert "there is no run in runs" in capsys.readouterr().err
 
 
+def test_a_variant_that_learns_sooner_is_no_tie(here):
+    slow = [(25, 0), (50, 0), (75, 4), (100, 10)]
+    logs = {"fast": [[(25, 10), (50, 8), (100, 10)], [(25, 2), (50, 9), (100, 10)]], "slow": [slow, slow]}
+    for algo, seeds in logs.items():
+        for seed, log in enumerate(seeds):
+            episodes = [(step, value - 1) for step, value in log]
+            write_run(here / f"runs/{algo}{seed}", 10, algo, episodes=episodes, evaluations=log, seed=seed)
+    run("runs", "--target", "9")
+    assert column("scores", "steps_to_target") == ["25", "50", "100", "100"]
+    assert column("scores", "area") == ["8.5", "6.75", "2.5", "2.5"]
+    assert column("summary", "steps_to_target") == ["37.5", "100"]
+    assert "| 2 of 2 reach 9 | 100 | 2.50 [2.50, 2.50] |" in markdown()
+
+    run("runs", "--target", "9", "--score", "last100")
+    assert column("scores", "steps_to_target") == ["25", "100", "100", "100"]
+    run("runs", "--target", "11")
+    assert column("summary", "steps_to_target") == ["inf", "inf"] and "| not reached |" in markdown()
+    run()
+    assert column("summary", "steps_to_target") == ["", ""] and "| Steps to target |" not in markdown()
+
+
+def test_a_lone_last_evaluation_leaves_the_steps_to_the_training_curve(here):
+    write_run(here / "runs/a", 9, episodes=[(40, 9), (100, 9)], evaluations=[(100, 9)])
+    run("runs", "--target", "9")
+    assert column("scores", "steps_to_target") == ["40"]
+
+
+def test_a_run_that_stopped_at_its_return_has_that_target_and_keeps_its_last_return(here):
+    logs = {"episodes": [(50, 0), (100, 4)], "evaluations": [(100, 9)]}
+    write_run(here / "runs/a", 9, total_steps=400, stop_at_return=8, **logs)
+    run()
+    assert (column("scores", "steps_to_target"), column("scores", "area")) == (["100"], ["3.5"])
+
+
+def test_variants_are_compared_where_they_are_evaluated(here):
+    shaped = {"env_kwargs": {"size": 2, "bonus": 5}, "eval_env_kwargs": {"bonus": 0}}
+    for algo, flags in {"shaped": shaped, "plain": {"env_kwargs": {"bonus": 0, "size": 2}}}.items():
+        write_run(here / "runs" / algo, 3, algo, evaluations=[(50, 1), (100, 7)], **flags)
+    run()
+    assert column("summary", "env") == ['Task-v0 --env-kwargs {"bonus": 0, "size": 2}'] * 2
+    assert set(column("curves", "kind")) == {"evaluation"} and column("summary", "area") == ["4", "4"]
+
+    run("runs", "--score", "last100")
+    assert len(set(column("summary", "env"))) == 2 and set(column("curves", "kind")) == {"training"}
+
+
+def test_sampled_and_greedy_scores_are_not_averaged(here):
+    write_run(here / "runs/a", 1, eval_stochastic=False)
+    write_run(here / "runs/b", 5, eval_stochastic=True, seed=2)
+    run()
+    assert column("summary", "variant") == ["ppo --eval-stochastic", "ppo --no-eval-stochastic"]
+    assert markdown().count("| sampled actions |") == 1
+
+
+def test_a_report_that_cannot_be_written_leaves_the_last_one_whole(here, monkeypatch):
+    write_run(here / "runs/a", 1)
+    run()
+    before = support.contents(here / "report")
+    write_run(here / "runs/b", 2, seed=2)
+    monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+    with pytest.raises(SystemExit, match="1"):
+        run()
+    assert support.contents(here / "report") == before
+
+
 # Curves and pictures ----------------------------------------------------------------------------------------
 
 
@@ -225,7 +291,7 @@ def write_events(folder, number, first_step, points):
     with (folder / f"events.out.tfevents.{number:06}").open("wb") as file:
         curves = Curves(file, first_step)
         for step, value in points:
-            curves.add(step, {"losses/q": value})
+            curves.add(step, {"losses/q": value, "charts/episodic_return": 0})
 
 
 def test_a_metric_is_drawn_without_the_points_that_a_resume_undid(here, capsys):
@@ -243,7 +309,7 @@ def test_a_metric_is_drawn_without_the_points_that_a_resume_undid(here, capsys):
 
     with pytest.raises(SystemExit, match="2"):
         run("runs", "--metric", "q")
-    assert "no run logged 'q'; choose from losses/q" in capsys.readouterr().err
+    assert "no run logged 'q'; choose from charts/episodic_return, losses/q" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("extension", "start", "link"), [("pdf", b"%PDF", "\n["), ("svg", b"<?xml", "\n![")])

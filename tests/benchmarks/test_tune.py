@@ -5,16 +5,19 @@ import math
 import shlex
 import shutil
 import signal
-import sys
+import statistics
 from pathlib import Path
 from unittest import mock
 
 import filelock
 import pytest
 import support
+from stand_ins import in_this_process, status_of
 
 from benchmarks import tune
-from benchmarks.sweeping import jobs, planning, processes, search
+from benchmarks.sweeping import jobs, planning, pool, processes, search, tether
+from plainrun.errors import BadInput
+from plainrun.old_formats import FORMAT
 
 optuna = pytest.importorskip("optuna")
 
@@ -32,15 +35,13 @@ LR = "[ranges]\nlr = { low = 1e-4, high = 1e-1, log = true }\n"
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(processes, "POLL_SECONDS", 0)
+    monkeypatch.setattr(pool, "PAUSES", (0, 0))
     (tmp_path / "search.toml").write_text(TOP + LR)
     return tmp_path
 
 
 def run(*flags):
-    argv = ["tune.py", "search.toml", "--out", "out", "--jobs", "1", *map(str, flags)]
-    with mock.patch.object(sys, "argv", argv), pytest.raises(SystemExit) as stop:
-        tune.main()
-    return stop.value.code
+    return status_of(tune, "search.toml", "--out", "out", "--jobs", 1, *flags)
 
 
 def known_score(lr, seed):
@@ -51,19 +52,19 @@ class MadeUp:
     """Takes the place of training. `fate` may decide that a run does not finish."""
 
     def __init__(self):
-        self.started, self.fate = [], lambda job: True
+        self.started, self.fate, self.status = [], lambda job: True, 1
 
     def start(self, job):
         self.started.append((job.entry, job.args["seed"], job.args["lr"]))
         job.folder.mkdir(parents=True, exist_ok=True)
         job.log.write_text("out of luck")
-        config = {"format": 1, "algo": "ppo", "args": job.args, "source_hash": job.source_hash}
+        config = {"format": FORMAT, "algo": "ppo", "args": job.args, "source_hash": job.source_hash}
         (job.folder / "config.json").write_text(json.dumps(config))
         if self.fate(job):
             score = known_score(job.args["lr"], job.args["seed"])
             result = {"steps": 32, "train_seconds": 1, "eval_return_mean": score}
             (job.folder / "result.json").write_text(json.dumps(result))
-        return mock.Mock(poll=lambda: 1, returncode=1)
+        return mock.Mock(poll=lambda: self.status, returncode=self.status)
 
     def trials(self):
         """Each trial's rate, and the seeds that it ran."""
@@ -97,7 +98,7 @@ def test_a_trial_below_the_median_runs_only_one_seed(runs):
     assert run("--trials", 9) == 0
     completed = []
     for lr, seeds in runs.trials().items():
-        poor = len(completed) >= 3 and known_score(lr, 1) < tune.statistics.median(completed)
+        poor = len(completed) >= 3 and known_score(lr, 1) < statistics.median(completed)
         assert seeds == ([1] if poor else [1, 2])
         completed += [] if poor else [known_score(lr, 1)]
     assert len(completed) < 9
@@ -127,7 +128,101 @@ def test_a_failed_trial_does_not_end_the_search(runs, capsys):
     assert run("--trials", 1) == 1
     assert "out of luck" in capsys.readouterr().err
     assert run("--trials", 2) == 0
-    assert "The best is trial1" in capsys.readouterr().out
+    assert "The best is trial1" in capsys.readouterr().out and pruned() == ["trial0"]
+
+
+def pruned():
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("out/trials.journal"))
+    trials = optuna.load_study(study_name="plainrl", storage=storage).trials
+    return [trial.user_attrs["name"] for trial in trials if trial.state.name == "PRUNED"]
+
+
+@pytest.mark.parametrize(("status", "failures"), [(1, 1), (-signal.SIGKILL, 1), (tether.TRY_AGAIN, 2)])
+def test_a_passing_fault_is_tried_again(runs, status, failures):
+    runs.status, runs.fate = status, lambda job: len(runs.started) > failures
+    assert run("--trials", 1) == 0
+    assert list(runs.trials().values()) == [[1] * failures + [1, 2]] and not pruned()
+
+
+def test_a_lasting_fault_of_the_machine_stops_the_search_and_prunes_nothing(runs):
+    runs.status, runs.fate = tether.TRY_AGAIN, lambda job: False
+    assert run("--trials", 2) == 1
+    [rate] = runs.trials()
+    runs.fate = lambda job: True
+    assert run("--trials", 2) == 0
+    assert runs.trials()[rate] == [1, 1, 1, 1, 2] and not pruned()
+
+
+def test_a_refusal_that_the_defaults_get_too_prunes_nothing(runs, monkeypatch):
+    def rehearse(*_):
+        if runs.started:
+            raise BadInput("the licence server is down")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(planning, "rehearse", rehearse)
+        assert run("--trials", 3) == 2
+    assert run("--trials", 3) == 0 and len(runs.trials()) == 3 and not pruned()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "passing"), [("folder in use", True), ("full disk", True), ("divergence", False)]
+)
+def test_a_real_scripts_status_tells_the_machines_faults_from_its_own(here, fault, passing):
+    [job] = search.read(here / "search.toml").plan("trial", {}, [1], here / "out")
+    job.folder.mkdir(parents=True)
+    job.flags |= {"lr": 1e30} if fault == "divergence" else {}
+    with filelock.FileLock(job.folder / ".lock" if fault == "folder in use" else here / "other.lock"):
+        child = job.start()
+        if fault == "full disk":
+            resource = pytest.importorskip("resource")
+            resource.prlimit(child.pid, resource.RLIMIT_FSIZE, (3000, 3000))
+        status = child.wait()
+    processes.release(child)
+    assert status and (status in processes.PASSING_FAULTS) == passing, job.log.read_text()
+
+
+@pytest.mark.parametrize("appended", [False, True])
+def test_a_journal_that_ends_in_half_a_line_resumes(here, runs, appended):
+    assert run("--trials", 2) == 0
+    path = here / "out" / "trials.journal"
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join(lines)[:-30] + (2 * lines[0] if appended else b""))
+    before = list(runs.started)
+    assert run("--trials", 2) == 0 and runs.started == before
+    assert run("--trials", 3) == 0 and len(runs.trials()) == 3
+
+
+def test_a_search_resumes_wherever_its_journal_was_cut(here, runs):
+    runs.fate = lambda job: len(runs.started) != 2 or signal.raise_signal(2)
+    assert run("--trials", 1) == 130 and run("--trials", 1) == 0  # so it holds a trial that came back
+    lines = (here / "out/trials.journal").read_bytes().splitlines(keepends=True)
+    for count in range(7, len(lines), 2):
+        out = shutil.copytree(
+            here / "out", here / f"cut{count}", ignore=shutil.ignore_patterns("test-trial*")
+        )
+        (out / "trials.journal").write_bytes(b"".join(lines[:count]) + lines[count][:20])
+        assert run("--trials", 1, "--out", out) == 0, count
+
+
+def test_a_file_that_changes_ends_the_search(here, runs, capsys):
+    (here / "search.toml").write_text(TOP.replace("{ ", '{ env_kwargs.days = "days.csv", ') + LR)
+    for content, status in ("1", 0), ("1", 0), ("2", 2):
+        (here / "days.csv").write_text(content)
+        assert run("--trials", 1) == status
+    assert "after a change of input files" in capsys.readouterr().err
+
+
+def test_a_search_scores_the_held_out_environment(here, monkeypatch, capsys):
+    in_this_process(monkeypatch)
+    held_out = (
+        "eval_stochastic = true, eval_env_kwargs.sutton_barto_reward = true, "  # every episode gives -1
+    )
+    (here / "search.toml").write_text(TOP.replace("{ ", "{ " + held_out) + LR)
+    assert run("--trials", 1) == 0
+    output = capsys.readouterr().out
+    assert "trial0, with -1.0 " in output and output.count("mean -1.0 of -1.0, -1.0") == 2
+    assert '--eval-env-kwargs {"sutton_barto_reward": true}, and --eval-stochastic:' in output
 
 
 def test_a_setting_that_comes_again_is_not_run_again(here, runs, capsys):
@@ -183,6 +278,7 @@ def test_a_copy_really_trains_with_each_kind_of_range_and_the_command_repeats_it
         (TOP + "ranges.gama = [0.5, 0.9]", "did you mean gamma?"),
         (TOP + "ranges.seed = [1, 2]", "take seed out"),
         (TOP + "ranges.num_envs = [1, 2]", "range of num_envs: it is also in flags"),
+        (TOP + "ranges.eval_env_kwargs = [{}, { a = 1 }]", "the easiest evaluation"),
         (TOP + "ranges.lr = 0.1", "give a list of choices"),
         (TOP + "ranges.lr = [0.1, 1e-1]", "two or more different"),
         (TOP + "ranges.lr = { low = 0.1 }", "give two numbers"),

@@ -4,10 +4,13 @@ import json
 
 import numpy as np
 import pytest
+import support
+import tiny_envs
 from made_up import write_run
 
 import common
-from benchmarks.formats import run_files
+from benchmarks.formats import run_files, runs
+from benchmarks.reporting import grouping
 
 CLEAN = "step,return,length,seconds\n50,20.5,7,0.1\n100,-3,8,0.2\n"
 
@@ -86,6 +89,53 @@ def test_a_result_of_the_wrong_shape_is_refused(folder, result):
         run_files.read_run(folder)
 
 
+def shorten(path, share):
+    """To this share of its size, and a CSV file at the end of a line, where nothing else gives it away."""
+    content = path.read_bytes()
+    size = int(share * len(content))
+    path.write_bytes(content[: content.index(b"\n", size) + 1 if path.suffix == ".csv" else size])
+
+
+def events(folder):
+    return sorted(folder.glob("events.*"))
+
+
+@pytest.mark.parametrize("witness", ["whole", "cut", "missing"])
+@pytest.mark.parametrize("name", ["episodes.csv", "eval.csv"])
+def test_a_log_that_ends_long_before_its_run_is_named(tmp_path, name, witness):
+    run = support.walk("ppo", tmp_path / "real", total_steps=320, eval_every=32, eval_episodes=1)
+    shorten(run / name, 0.5)
+    if witness == "cut":
+        shorten(*events(run), 0.2)
+    elif witness == "missing":
+        events(run)[0].unlink()
+    with pytest.raises(common.BadInput, match=rf"{name}.*it ends at step"):
+        run_files.read_run(run)
+
+
+def test_a_long_last_episode_is_no_damage(tmp_path, monkeypatch):
+    step = tiny_envs.Walk.step
+
+    def never_ending(env, action):
+        obs, reward, terminated, truncated, info = step(env, action)
+        return obs, reward, terminated and env.steps < 30, truncated and env.steps < 30, info
+
+    monkeypatch.setattr(tiny_envs.Walk, "step", never_ending)
+    run = run_files.read_run(support.walk("ppo", tmp_path / "real", total_steps=320))
+    assert 0 < run.episodes[-1, 0] < 100
+
+
+@pytest.mark.parametrize(("number", "message"), [(0, "it lacks the episode"), (1, "it ends at step")])
+def test_an_event_file_that_was_cut_is_named_also_before_a_resume(tmp_path, number, message):
+    run = tmp_path / "real"
+    support.crash_at(64, "ppo", run, checkpoint_every=48)
+    support.resume("ppo", run)
+    assert grouping.find_runs([run], metric="charts/SPS")
+    shorten(events(run)[number], 0.3)
+    with pytest.raises(common.BadInput, match=rf"events\.out.*{message}"):
+        grouping.find_runs([run], metric="charts/SPS")
+
+
 def test_thinning_keeps_the_last_step_and_the_mean_of_each_stretch():
     log = np.array([(1, 1), (19, 2), (20, 6), (21, 10), (990, 7)], float)  # stretches are 20 steps long
-    assert run_files.thin_log(log, 1000).tolist() == [[20, 3], [21, 10], [990, 7]]
+    assert runs.thin_log(log, 1000).tolist() == [[20, 3], [21, 10], [990, 7]]

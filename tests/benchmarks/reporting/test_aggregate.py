@@ -51,7 +51,7 @@ def test_the_statistics_are_rliables():
     assert share == pytest.approx([0.95238095, 0.52380952, 0.33333333, 0.04761905])
     assert low == pytest.approx([0.85714286, 0.33333333, 0.14285714, 0])
     assert high == pytest.approx([1, 0.71428571, 0.52380952, 0.14285714])
-    assert estimates.beats(SCORES[0], np.array([0.12, 0.4, 0.5, 0.9]), 0) == pytest.approx(0.42857143)
+    assert estimates.beats(SCORES[0], np.array([0.12, 0.4, 0.5, 0.9])) == pytest.approx(0.42857143)
 
 
 def test_seeds_are_resampled_within_each_task():
