@@ -7,9 +7,10 @@ import numpy as np
 
 from plainrun.cameras import Camera, could_be_image
 from plainrun.errors import BadInput, require, say
-from plainrun.gym_spaces import describe_space, leaves
+from plainrun.gym_spaces import describe_space, leaves, rebuild_space
 from plainrun.masks import with_mask_space
 from plainrun.spaces import Spaces
+from plainrun.teams import TeamSpace
 
 # For advice only: the scripts that need neither goals nor a dataset, by what they take.
 ANY_ACTIONS = ["ppo", "ppo_lstm"]
@@ -20,6 +21,8 @@ TAKERS = {
     "unbounded Box": SINGLE_ACTIONS,
     "MultiDiscrete": ANY_ACTIONS,
     "MultiBinary": ANY_ACTIONS,
+    "Discrete team": ["mappo", "qmix"],
+    "Box team": ["mappo"],
 }
 WITH_CONVOLUTIONS = ["dqn", "ppo", "pqn", "rainbow", "sac_discrete"]
 
@@ -36,6 +39,8 @@ class Abilities(NamedTuple):
 
 def plain_spaces(observation_space: Any, action_space: Any, script: Abilities, env: str) -> Spaces:
     """The spaces with no mask and no camera. Refuses those that the script does not take."""
+    if isinstance(observation_space, TeamSpace):
+        return team_spaces(observation_space, action_space, script, env)
     spaces = Spaces(describe_space(observation_space), describe_space(action_space), script.action_bins or 0)
     kind, large_image = spaces.action_kind, is_large_image(observation_space)
     sees = script.pixels or not large_image
@@ -44,7 +49,22 @@ def plain_spaces(observation_space: Any, action_space: Any, script: Abilities, e
     others = [f"{name}.py" for name in sorted(TAKERS[kind]) if name in WITH_CONVOLUTIONS or not large_image]
     fix = "add --action-bins 5, or " if sees and kind == "Box" and script.action_bins is not None else ""
     what = f"the {kind} actions of {env}" if sees else "large images"
+    what = f"a single agent, as in {env}" if script.actions[0].endswith(" team") else what
     raise BadInput(f"{script.name} does not handle {what}: {fix}use {', '.join(others)}")
+
+
+def team_spaces(observation_space: TeamSpace, action_space: Any, script: Abilities, env: str) -> Spaces:
+    spaces = Spaces(
+        describe_space(observation_space), describe_space(action_space), team=observation_space.team
+    )
+    kind = "Box" if spaces.continuous else "Discrete"
+    if f"{kind} team" not in script.actions:
+        fix = "use mappo.py or, with Discrete actions, qmix.py"
+        raise BadInput(f"{script.name} does not handle {env}, a team of agents with {kind} actions: {fix}")
+    for agent, observations, *_ in spaces.team:
+        sees_image = any(is_large_image(part) for part, _ in leaves(rebuild_space(observations)))
+        require(not sees_image, f"{script.name} has no convolutions, and {agent} observes a large image")
+    return spaces
 
 
 def is_large_image(space: Any) -> bool:
@@ -80,7 +100,7 @@ def as_before(spaces: Spaces, earlier: dict[str, Any], env: str) -> Spaces:
     """A resumed run goes on seeing its environment as it has so far."""
     spaces = with_mask(spaces) if earlier["masked"] else spaces
     same = all(spaces.description[key] == earlier[key] for key in ("observations", "actions", "action_bins"))
-    require(same, f"the spaces of {env} have changed")
+    require(same and spaces.team == earlier.get("team", []), f"the spaces of {env} have changed")
     return Spaces(**earlier)
 
 
@@ -102,6 +122,8 @@ def as_in_source(spaces: Spaces, source: dict[str, Any], pixels: bool) -> Spaces
 
 def introduction(spaces: Spaces, env: str) -> str:
     """A run's first line."""
+    if spaces.team:
+        return f"On {env}, one network plays each of {', '.join(agent[0] for agent in spaces.team)}."
     sees = [f"an image of shape {camera.shape}" for camera in spaces.cameras]
     if not spaces.cameras or spaces.is_vector.any():
         sees.append(f"a vector of size {spaces.is_vector.sum()}")

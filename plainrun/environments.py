@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
@@ -20,6 +20,7 @@ from plainrun.games import is_atari_id, make_atari
 from plainrun.pools import EnvPool
 from plainrun.simulators import Simulator, SingleCopy, is_batched
 from plainrun.stored_values import Unstored, name_of
+from plainrun.teams import as_team
 
 
 class Wanted(Protocol):
@@ -49,14 +50,15 @@ def make_env(args: Wanted, copy_index: int = 0, **overrides: Any) -> Env:
         return gym.wrappers.TimeLimit(single, longest) if (longest := single.simulator.longest) else single
     with building(args, source, copy_index, overrides) as kwargs:
         if callable(source):
-            env, name = source(**kwargs), name_of(args.env)
+            name = name_of(args.env)
+            env = as_team(source(**kwargs), name)
             require(not isinstance(env, VectorEnv), f"{name} is batched, so it needs a parameter num_envs")
             require(isinstance(env, gym.Env), f"{name} did not return a gymnasium.Env")
             return gym.wrappers.TimeLimit(env, limit) if limit else env
         if is_atari_id(source):
             return make_atari(source, kwargs, limit)
         kwargs = {"max_episode_steps": limit, "disable_env_checker": True} | kwargs
-        return gym.make(source, **kwargs)
+        return cast(Env, as_team(gym.make(source, **kwargs), source))
 
 
 def make_simulator(args: Wanted, count: int, copy_index: int, **overrides: Any) -> Simulator:
@@ -128,7 +130,8 @@ def cannot_make(env: str, error: Exception) -> BadInput:
     if module.endswith(".py"):
         fix = f"Drop the .py: --env {module.removesuffix('.py')}:{name}"
     elif isinstance(error, ImportError | gym.error.DependencyNotInstalled):
-        fix = 'Check --env, or install its extra: pip install ".[box2d]" (or mujoco, atari, minatar, envpool)'
+        others = "mujoco, atari, minatar, envpool, teams"
+        fix = f'Check --env, or install its extra: pip install ".[box2d]" (or {others})'
     elif isinstance(error, gym.error.NameNotFound | gym.error.NamespaceNotFound) and not module:
         guess = re.split("[-/]", name)[0].lower()
         fix = f"Check the id or, if a package registers it, write package:id, as in --env {guess}:{name}"

@@ -1,6 +1,7 @@
 """Trained policies: loading them, and playing them."""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,9 @@ from plainrun.flags import ArgsT, stored_args
 from plainrun.isolation import Isolated
 from plainrun.snapshots import layers
 from plainrun.spaces import Spaces
+from plainrun.team_rows import Roster
+from plainrun.team_sources import by_name, with_own_masks
+from plainrun.teams import observe
 
 LONGEST_EPISODE = 10_000  # where an episode is cut off if its environment has no time limit
 
@@ -54,6 +58,37 @@ class Policy:
             self.network.reset()
 
 
+class TeamPolicy(Policy):
+    """From a dict of some agents' raw observations to a dict of their actions, or from a tuple to a tuple.
+
+    `infos` are needed if they hold the action masks.
+    """
+
+    def __call__(self, obs: Any, infos: Mapping[Any, Any] | None = None) -> Any:
+        return self.for_each_agent(super().__call__, obs, infos)
+
+    def sample(self, obs: Any, infos: Mapping[Any, Any] | None = None) -> Any:
+        return self.for_each_agent(super().sample, obs, infos)
+
+    @functools.cached_property
+    def roster(self) -> Roster:
+        return Roster(self.spaces.team)
+
+    def for_each_agent(self, policy: Callable[[Any], Any], obs: Any, infos: Mapping[Any, Any] | None) -> Any:
+        roster = self.roster
+        if not isinstance(obs, Mapping):
+            observations = by_name(roster.row_of, obs, "observations, or a dict of them by name")
+            infos = infos and with_own_masks(roster.row_of, infos, infos.get("action_mask"))
+            return tuple(self.for_each_agent(policy, observations, infos).values())
+        if obs.keys() == self.spaces.columns.keys():  # a Team's own observation, as make_env gives it
+            return policy(obs)
+        require(infos or not roster.needs_infos, "the action masks are in the infos: call policy(obs, infos)")
+        rows = observe(roster, obs, infos or {})
+        unused = {name: np.zeros(part.shape) for name, part in self.spaces.observation_space.items()}
+        can_act = [agent for agent in obs if rows["alive"][roster.row(agent)]]  # an empty mask allows nothing
+        return roster.actions(policy(unused | rows), can_act)
+
+
 def load_policy(
     path: str | Path, args_type: type[ArgsT], build: Callable[[Spaces, ArgsT], nn.Module]
 ) -> Policy:
@@ -65,7 +100,7 @@ def load_policy(
         network.load_state_dict(saved["policy"])
     except (TypeError, RuntimeError) as error:
         raise BadInput(f"{path} does not fit this script: use the {saved['algo']}.py it came from") from error
-    return Policy(network, spaces)
+    return (TeamPolicy if spaces.team else Policy)(network, spaces)
 
 
 def play(

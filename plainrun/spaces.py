@@ -35,11 +35,13 @@ class Spaces:
         cameras: Sequence[int] = (),  # which of its innermost parts get convolutions
         stacked: bool = False,  # whether an image's channels are the latest frames of a film
         offset: Sequence[float] = (),  # what to subtract from the flattened observation, if anything
+        team: Sequence[Any] = (),  # if there are several agents, the description of their Roster
     ) -> None:
         self.description: dict[str, Any] = {"observations": observations, "actions": actions}
         self.description |= {"action_bins": action_bins, "masked": masked}
         self.description |= {"cameras": list(cameras), "stacked": stacked}
-        self.masked, self.stacked = masked, stacked
+        self.description |= {"team": list(team)} if team else {}
+        self.masked, self.stacked, self.team = masked, stacked, list(team)
         self.read_observations(rebuild_space(observations), cameras)
         self.read_actions(actions, action_bins)
         self.set_offset(np.array(offset))

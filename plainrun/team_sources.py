@@ -1,0 +1,101 @@
+"""The two kinds of environment that have several agents, each as a Gymnasium one that speaks in dicts.
+
+Both have `names`, all the agents that may ever play, and `agents`, those in play now. Their spaces are dicts
+by name, and `reset` and `step` take and give what PettingZoo's do.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Tuple
+
+from plainrun.arrays import Env
+from plainrun.errors import require
+
+
+class Parallel(gym.Env[Any, Any]):
+    """A PettingZoo ParallelEnv, whose other methods and attributes show through."""
+
+    def __init__(self, game: Any) -> None:
+        self.core = game.unwrapped  # held directly, so that snapshots reach it under any number of wrappers
+        self.game = game
+        require(getattr(game, "possible_agents", None), "a team's environment must list its possible_agents")
+        self.names = list(game.possible_agents)
+        self.observation_space: Any = {name: game.observation_space(name) for name in self.names}
+        self.action_space: Any = {name: game.action_space(name) for name in self.names}
+        self.metadata = getattr(game, "metadata", self.metadata)
+        self.render_mode = getattr(game, "render_mode", None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.game if hasattr(self.game, name) else self.core, name)
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
+        return getattr(self.core, "np_random", None)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return self.game.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        return self.game.step(action)
+
+    def render(self) -> Any:
+        return self.game.render()
+
+    def close(self) -> None:
+        self.game.close()
+
+
+def has_tuples(env: Env) -> bool:
+    observations, actions = getattr(env, "observation_space", None), getattr(env, "action_space", None)
+    return (
+        isinstance(observations, Tuple) and isinstance(actions, Tuple) and len(observations) == len(actions)
+    )
+
+
+def by_name(names: Collection[str], values: Any, what: str) -> dict[str, Any]:
+    fits = hasattr(values, "__len__") and not isinstance(values, Mapping) and len(values) == len(names)
+    require(fits, f"a team of {len(names)} needs a sequence of {len(names)} {what}")
+    return dict(zip(names, values, strict=True))
+
+
+def with_own_masks(names: Collection[str], info: Mapping[str, Any], masks: Any) -> dict[str, Any]:
+    """A team's one info and, beside its entries, each agent's mask where PettingZoo has it."""
+    own = {} if masks is None else by_name(names, masks, "action masks")
+    return {**info} | {name: {"action_mask": mask} for name, mask in own.items()}
+
+
+class Tuples(gym.Wrapper[Any, Any, Any, Any]):
+    """A Gymnasium environment whose observations and actions are Tuples, with an entry for each agent.
+
+    All play to the episode's end, since each step needs an action from each.
+    """
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.names = self.agents = [f"agent_{number}" for number in range(len(env.action_space))]
+        self.observation_space: Any = by_name(self.names, env.observation_space, "observation spaces")
+        self.action_space: Any = by_name(self.names, env.action_space, "action spaces")
+
+    def infos(self, info: dict[str, Any]) -> dict[str, Any]:
+        masks = info.get("action_mask")
+        if masks is None and self.env.has_wrapper_attr("action_masks"):
+            masks = self.env.get_wrapper_attr("action_masks")()
+        return with_own_masks(self.names, info, masks)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observations, info = self.env.reset(seed=seed, options=options)
+        return by_name(self.names, observations, "observations"), self.infos(info)
+
+    def step(self, action: Any) -> Any:
+        observations, reward, terminated, truncated, info = self.env.step(tuple(map(action.get, self.names)))
+        rewards, count = np.ravel(np.asarray(reward, float)), len(self.names)
+        rewards = rewards.repeat(count) / count if len(rewards) == 1 else rewards  # the team's, shared out
+        over = np.logical_or(terminated, truncated).all()
+        ends = over and np.all(terminated), over and not np.all(terminated)
+        own = by_name(self.names, observations, "observations"), by_name(self.names, rewards, "rewards")
+        return *own, *(dict.fromkeys(self.names, flag) for flag in ends), self.infos(info)

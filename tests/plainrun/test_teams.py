@@ -1,0 +1,146 @@
+"""The adapter that presents several agents as one environment."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from team_envs import Relay, Toll, TwoStep, Wages, pettingzoo
+
+import common
+from plainrun.one_copy import Copy
+from plainrun.policies import play
+
+
+def team(env, max_episode_steps=0, **kwargs):
+    return common.make_env(common.RunArgs(env=env, env_kwargs=kwargs, max_episode_steps=max_episode_steps))
+
+
+def lists(obs, *names):
+    return [obs[name].tolist() for name in names]
+
+
+@pytest.mark.parametrize("masks", ["obs", "info"])
+def test_rows_follow_agents_that_differ_leave_and_join(masks):
+    env = team(Relay, masks=masks)
+    obs, _ = env.reset(seed=1)
+    side, scout = env.unwrapped.side, obs["observations"].reshape(3, -1)[0]
+    assert env.action_space == MultiDiscrete([4, 4, 4])
+    assert scout[:2].tolist() == [side < 0, side > 0] and not scout[2:].any()
+    assert lists(obs, "alive", "action_mask") == [[1, 1, 0], [1, 1, 1, 1, 0, 1, 0, 0, 1, 0, 0, 0]]
+
+    env.step(np.array([3, 1, 3]))  # Relay rejects an action outside its space or mask, or an absent agent's
+    assert env.unwrapped.flag == 4
+    obs, reward, terminated, truncated, _ = env.step(np.array([0, 1 + side, 3]))
+    rows = obs["observations"].reshape(3, -1)
+    assert obs in env.observation_space and (reward, terminated, truncated) == (2, False, False)
+    assert lists(obs, "alive", "timed_out", "rewards") == [[0, 1, 1], [0, 0, 0], [1, 1, 0]]
+    assert not rows[0].any() and rows[2, 0] == pytest.approx(env.unwrapped.weight)
+    assert obs["state"].tolist() == [*rows.ravel(), 0, 1, 1]
+
+    env.step(np.array([3, 1 + side, env.unwrapped.weight > 50]))
+    *_, terminated, truncated, info = env.step(np.array([3, 1 + side, 3]))
+    assert (terminated, truncated) == (True, False)
+    assert [info[f"return/{agent}"] for agent in ("scout", "runner", "porter")] == [1, 2, 1]
+    assert info["place/runner"] == 3 * side
+
+
+def test_each_agent_gets_its_own_shape_and_type_of_box():
+    env = team(Relay, continuous=True)
+    assert env.action_space.low.tolist() == [[2, 2, 2, 2], [-1, -1, -1, 0], [0, 0, 0, 0]]
+    assert env.reset()[0]["action_mask"].tolist() == [1, 1, 1, 1, 1, 1, 1, 0, 0, 0, 0, 0]
+    with mock.patch.object(Relay, "play", return_value=({}, [], [])) as sent:
+        env.step(np.array([[2, 3, 4, 2], [7, 8, 9, 0], [1, 1, 0, 0]], float))
+    actions = {agent: action.tolist() for agent, action in sent.call_args.args[0].items()}
+    assert actions == {"scout": [[2, 3], [4, 2]], "runner": [7, 8, 9]}
+
+
+@pytest.mark.parametrize(
+    ("stays", "ends", "limit", "expected"),
+    [
+        ((1, 1), (True, True), 0, [[0, 0], [0, 0], True, False]),
+        ((1, 1), (False, False), 0, [[1, 1], [0, 0], False, True]),
+        ((1, 1), (True, False), 0, [[0, 1], [0, 0], False, True]),
+        ((1, 5), (False, False), 0, [[0, 1], [1, 0], False, False]),
+        ((1, 5), (True, False), 1, [[0, 1], [0, 0], False, True]),
+    ],
+)
+def test_a_time_limit_keeps_an_agents_last_observation_and_an_end_does_not(stays, ends, limit, expected):
+    env = team(Wages, limit, stays=stays, ends=ends)
+    env.reset()
+    obs, _, terminated, truncated, _ = env.step(np.array([0, 0]))
+    assert [*lists(obs, "alive", "timed_out"), terminated, truncated] == expected
+    assert obs["observations"].tolist() == (obs["alive"] + obs["timed_out"]).tolist()
+
+
+def test_the_state_is_the_environments_own_unless_it_is_a_picture():
+    assert team(TwoStep).reset()[0]["state"].tolist() == [1, 0, 0]
+    with mock.patch.object(TwoStep, "state", return_value=np.zeros((64, 64, 3))):
+        assert team(TwoStep).reset()[0]["state"].tolist() == [1, 0, 0, 1, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(("shared", "rewards"), [(False, [3, -3]), (True, [1.5, 1.5])])
+def test_tuples_are_a_team_whose_one_reward_is_shared_out(shared, rewards):
+    env = team(Toll, shared=shared)
+    assert env.reset()[0]["action_mask"].tolist() == [0, 1, 1, 1, 1, 0]
+    obs, reward, _, _, info = env.step(np.array([2, 0]))
+    assert lists(obs, "observations", "rewards") == [[0, 1, 0, 0, 1, 1, 0, 0], rewards]
+    assert reward == sum(rewards) and [info["return/agent_0"], info["return/agent_1"]] == rewards
+
+
+def test_a_generator_is_saved_under_any_number_of_wrappers_and_methods_can_be_called():
+    def buried():
+        env = Relay()
+        for _ in range(8):
+            env = pettingzoo.utils.BaseParallelWrapper(env)
+        return env
+
+    copy, other = (Copy(common.RunArgs(env=buried), 1, 0) for _ in range(2))
+    copy.reset(1, first=True), other.reset(1, first=True), copy.reset(2, first=False)
+    other.restore(copy.save()["now"])
+    assert lists(copy.reset(3, False)[0], "state") == lists(other.reset(3, False)[0], "state")
+    assert copy.env.unwrapped.weight == other.env.unwrapped.weight
+    assert copy.call("mask", (), {}).tolist() == [0, 1, 0]
+
+
+def test_an_evaluations_episode_depends_on_its_seed_alone():
+    env, policy, weights = team(Relay), mock.Mock(return_value=np.array([0, 1, 0])), []
+    for seed in (5, 6, 5):
+        list(play(env, policy, seed, first=False))
+        weights.append(env.unwrapped.weight)
+    assert weights[0] == weights[2] != weights[1]
+
+
+def with_actions(*spaces):
+    env = Wages()
+    env.spaces = {agent: (Box(0, 1, (1,)), space) for agent, space in zip(env.spaces, spaces, strict=True)}
+    return env
+
+
+@pytest.mark.parametrize(
+    ("env", "reason"),
+    [
+        (lambda: pettingzoo.utils.parallel_to_aec(Wages()), "turn-based"),
+        (lambda: with_actions(Discrete(2), Box(0, 1)), "not Box and Discrete"),
+        (lambda: with_actions(*[MultiDiscrete([2, 2])] * 2), "not MultiDiscrete"),
+    ],
+)
+def test_a_team_that_cannot_be_presented_is_refused_with_the_reason(env, reason):
+    with pytest.raises(common.BadInput, match=reason):
+        team(env)
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "reason"),
+    [
+        ("mask", np.zeros(3), "runner's action mask is empty"),
+        ("mask", np.ones(4), "runner's action mask must have 3 entries"),
+        ("mask", np.full(3, 0.5), "each 1 if legal"),
+        ("observe", 7, "is not in Discrete"),
+        ("report", ({}, {}), "no observation for scout"),
+    ],
+)
+def test_a_faulty_observation_or_mask_is_named(method, result, reason):
+    env = team(Relay, masks="info")
+    with mock.patch.object(Relay, method, return_value=result), pytest.raises(common.BadInput, match=reason):
+        env.reset()
