@@ -68,6 +68,12 @@ class Lineup(NamedTuple):
     spaces: Spaces
 
 
+class Scores(NamedTuple):
+    returns: Array  # of each episode
+    steps: int  # in them all
+    shares: dict[str, float]  # in a team, each agent's mean return
+
+
 def check(args: Args) -> None:
     args.check()
     if args.run is None:
@@ -108,7 +114,7 @@ def open_lineup(args: Args) -> Iterator[Lineup]:
         if args.policy is not None:
             make = run.make_env if run else functools.partial(make_env, args.blueprint({}))
             env = cleanup.enter_context(opened_env(make, args.seed, render_mode))
-            masked = args.action_mask and has_mask(env)
+            masked = args.action_mask and not spaces_of(env).team and has_mask(env)  # a team has its own
             env = ActionMask(env) if masked else env
             spaces = spaces_of(env, masked)
             yield Lineup([("", baseline(args.policy, spaces, args.seed))], env, spaces)
@@ -117,32 +123,35 @@ def open_lineup(args: Args) -> Iterator[Lineup]:
             yield Lineup(saved_policies(args, run), env, run.spaces)
 
 
-def score(args: Args, env: Env, player: Player, recording: Recording) -> tuple[Array, int]:
-    """Each episode's return, and the number of steps in them all."""
-    returns, steps = np.zeros(args.episodes), 0
+def score(args: Args, env: Env, player: Player, spaces: Spaces, recording: Recording) -> Scores:
+    returns, steps, shares = np.zeros(args.episodes), 0, np.zeros(len(spaces.team))
     episodes = tqdm(series(env, player, args), total=args.episodes, unit="episode", leave=False, disable=None)
     for number, episode in enumerate(episodes):
-        for transition in episode:
-            returns[number] += transition[2]
+        for obs, action, reward, next_obs, *ends in episode:
+            returns[number] += reward
             steps += 1
+            if spaces.team:
+                shares += next_obs["rewards"] / args.episodes
             if args.record:
-                recording.add(*transition)
-    return returns, steps
+                recording.add(obs, action, reward, next_obs, *ends)
+    return Scores(returns, steps, {agent[0]: share for agent, share in zip(spaces.team, shares, strict=True)})
 
 
-def summary(returns: Array, steps: int) -> str:
+def summary(returns: Array, steps: int, shares: dict[str, float]) -> str:
     std, low, high = (
         rounded(x, np.abs(returns).max()) for x in (returns.std(), returns.min(), returns.max())
     )
     spread = f"standard deviation {std}, min {low}, max {high}"
     mean = estimate(returns.mean(), returns.std(), len(returns))
-    return f"Return {mean}; {spread}; mean length {steps / len(returns):.1f}"
+    agents = "".join(f"; {agent} got {rounded(share)}" for agent, share in shares.items())
+    return f"Return {mean}; {spread}; mean length {steps / len(returns):.1f}{agents}"
 
 
 def evaluate(args: Args) -> Array:
     """Play the episodes, write the files that were asked for, and give the last policy's returns."""
     check(args)
     with naming_the_video_extra(), open_lineup(args) as (players, env, spaces), ExitStack() as cleanup:
+        require(not (args.record and spaces.team), "no script learns from a team's recording: drop --record")
         recording = Recording(env, spaces.masked)
         if args.video:
             env = film = cleanup.enter_context(filmed(env, args.video))
@@ -150,15 +159,15 @@ def evaluate(args: Args) -> Array:
             if args.video:
                 film.caption = label
             behaviour = EpsilonGreedy(player, spaces, args.epsilon, args.seed)
-            returns, steps = score(args, env, behaviour, recording)
-            print(summary(returns, steps) + (f" at {label}" if label else ""))
+            scores = score(args, env, behaviour, spaces, recording)
+            print(summary(*scores) + (f" at {label}" if label else ""))
         if args.video:
             film.save(args.video)
             print(f"Saved the clip in {args.video}")
         if args.record:
             recording.save(args.record)
             print(f"Saved {len(recording):,} transitions in {args.record}")
-    return returns
+    return scores.returns
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ from plainrun.flag_types import Size
 
 from .exporting.agreement import played, verify
 from .exporting.graph import OPSET, convert
-from .playing.opening import open_run
+from .playing.opening import open_run, require_one_agent
 from .playing.options import PlayArgs
 from .playing.outputs import require_extra, require_output
 
@@ -47,6 +47,7 @@ def export(args: Args) -> Path:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
+    require_one_agent(args.run, "be exported: play it with its script's load_policy")
     with open_run(args.run, args) as run, run.env(args.seed) as env:
         policy = run.load(args.run)
         model = convert(policy, run.spaces)

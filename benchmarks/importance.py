@@ -31,7 +31,7 @@ from plainrun.files import write_atomically
 from plainrun.logs import rounded
 
 from .playing.episodes import Player, series
-from .playing.opening import open_run
+from .playing.opening import open_run, require_one_agent
 from .playing.options import ScoreArgs
 from .playing.outputs import require_extra, require_output
 
@@ -161,6 +161,7 @@ def importance(args: Args) -> list[Score]:
     if args.chart:
         require_output("--chart", args.chart, ".png", ".svg", ".pdf")
         require_extra("--chart", "matplotlib", "plot")
+    require_one_agent(args.run, "have its features ranked")
     scores = []
     with open_run(args.run, args) as run, run.env(args.seed) as env:
         policy, space = run.load(args.run, args.samples(run.flags)), widened(run.spaces.observation_space)

@@ -5,17 +5,19 @@ import importlib
 import os
 import reprlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import flatdim, unflatten
 
-from plainrun.arrays import Env
+from plainrun.arrays import Array, Env
 from plainrun.errors import BadInput, require
 from plainrun.isolation import Isolated
 from plainrun.masks import offers_mask
 from plainrun.spaces import Spaces
+from plainrun.team_rows import Roster
 
 from .episodes import Player
 
@@ -29,7 +31,7 @@ class RandomPolicy:
 
     def __call__(self, obs: Any) -> Any:
         spaces = self.spaces
-        if not spaces.masked:
+        if spaces.continuous or not (spaces.masked or spaces.team):
             return self.space.sample()
         masks = np.split(obs["action_mask"], np.cumsum(spaces.choices)[:-1])  # one for each part of an action
         indices = [self.space.np_random.choice(np.flatnonzero(mask)) for mask in masks]
@@ -61,26 +63,61 @@ class Controller:
         require(callable(self.control), "a class given as --policy needs a method __call__(self, obs)")
 
     def __call__(self, obs: Any) -> Any:
-        space, action = self.spaces.action_space, self.control(copy.deepcopy(obs))  # it may write to `obs`
-        with suppress(TypeError, ValueError), np.errstate(invalid="ignore", over="ignore"):
-            given = np.asarray(action)
-            member = given.astype(space.dtype).reshape(space.shape)
-            shaped = given.dtype.kind in "biuf" and given.squeeze().shape == member.squeeze().shape
-            exact = space.dtype.kind == "f" or np.array_equal(given.ravel(), member.ravel())
-            if shaped and exact and np.isfinite(member).all() and member in space:
-                return self.spaces.split(member[None])[0]
-        fault = f"--policy gave the action {reprlib.repr(action)}, which is not in {space}"
-        raise BadInput(" ".join(fault.split()))
+        action = self.control(copy.deepcopy(obs))  # it may write to `obs`
+        return self.spaces.split(as_member(self.spaces.action_space, action)[None])[0]
 
     def reset(self) -> None:
         if hasattr(self.control, "reset"):
             self.control.reset()
 
 
+class TeamController(Controller):
+    """A user's function from the observations of the agents in play to their actions, as dicts by name."""
+
+    def __init__(self, source: Callable[..., Any], spaces: Spaces) -> None:
+        super().__init__(source, spaces)
+        self.roster = Roster(spaces.team)
+
+    def __call__(self, obs: Any) -> Any:
+        roster, joint = self.roster, np.zeros(self.spaces.action_space.shape, self.spaces.action_space.dtype)
+        rows, masks = (obs[key].reshape(len(roster), -1).copy() for key in ("observations", "action_mask"))
+        observations, infos = {}, {}
+        playing = {agent: row for agent, row in roster.row_of.items() if obs["alive"][row]}
+        for agent, row in playing.items():
+            space = roster.observation_spaces[row]
+            observations[agent] = unflatten(space, rows[row, : flatdim(space)])
+            infos[agent] = {"action_mask": masks[row, roster.has_action[row]]}
+        actions = self.control(observations, infos) if roster.needs_infos else self.control(observations)
+        for agent, row in playing.items():
+            given = isinstance(actions, Mapping) and agent in actions
+            require(given, f"--policy must give a dict with an action for {agent}, who is in play")
+            action = as_member(roster.action_spaces[row], actions[agent])
+            if roster.discrete:
+                joint[row] = action - roster.action_spaces[row].start
+                require(masks[row, joint[row]], f"--policy gave {agent} the action {action}, which is masked")
+            else:
+                joint[row, : action.size] = action.ravel()
+        return joint
+
+
+def as_member(space: Any, action: Any) -> Array:
+    """A user's action in its space's shape and dtype, if that changes no more than its precision."""
+    with suppress(TypeError, ValueError), np.errstate(invalid="ignore", over="ignore"):
+        given = np.asarray(action)
+        member: Array = given.astype(space.dtype).reshape(space.shape)
+        shaped = given.dtype.kind in "biuf" and given.squeeze().shape == member.squeeze().shape
+        exact = space.dtype.kind == "f" or np.array_equal(given.ravel(), member.ravel())
+        if shaped and exact and np.isfinite(member).all() and member in space:
+            return member
+    fault = f"--policy gave the action {reprlib.repr(action)}, which is not in {space}"
+    raise BadInput(" ".join(fault.split()))
+
+
 def baseline(policy: str | Callable[..., Any], spaces: Spaces, seed: int) -> Player:
     if policy == "random":
         return RandomPolicy(spaces, seed + 1)  # --epsilon draws from `seed`
-    return Controller(policy if callable(policy) else find_controller(policy), spaces)
+    source = policy if callable(policy) else find_controller(policy)
+    return TeamController(source, spaces) if spaces.team else Controller(source, spaces)
 
 
 def find_controller(typed: str) -> Callable[..., Any]:

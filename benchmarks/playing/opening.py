@@ -82,6 +82,10 @@ def read_details(path: Path) -> dict[str, Any]:
     return {key: saved.get(key) for key in ("algo", "args", "step", "spaces", "source_hash")}
 
 
+def require_one_agent(run: Path, purpose: str) -> None:
+    require(not read_details(run)["spaces"].get("team"), f"a team's policy cannot {purpose}")
+
+
 def kept_snapshots(run: Path) -> dict[int, Path]:
     """The run's kept policies and its last one, by their steps, in order."""
     require(run.is_dir(), f"--snapshots needs a run folder, not {run}")
@@ -92,7 +96,9 @@ def kept_snapshots(run: Path) -> dict[int, Path]:
 
 
 def spaces_of(env: Env, masked: bool = False) -> Spaces:
-    return Spaces(describe_space(env.observation_space), describe_space(env.action_space), masked=masked)
+    space = env.observation_space
+    team = getattr(space, "team", ())  # a TeamSpace's, which may be the class of a copy's own plainrun
+    return Spaces(describe_space(space), describe_space(env.action_space), masked=masked, team=team)
 
 
 def require_fit(trained: Spaces, found: Spaces) -> None:
