@@ -11,12 +11,12 @@ Lillicrap et al., 2016, "Continuous control with deep reinforcement learning",
 https://arxiv.org/abs/1509.02971
 
     python algos/ddpg.py --env Pendulum-v1
-    python algos/ddpg.py --env HalfCheetah-v4 --preset mujoco
+    python algos/ddpg.py --env HalfCheetah-v4 --preset tianshou
 
 Departures from the paper: rewards are divided by their mean size, and observations normalised by running
-moments, in place of batch normalisation, and the preset has none of these; the action joins the critic at its
-first layer; last layers start as the others do, not near 0; a run starts with random actions; a time limit
-bootstraps.
+moments, in place of batch normalisation, and the presets have none of these; the action joins the critic at
+its first layer; last layers start as the others do, not near 0; weight decay spares neither them nor the
+biases; a run starts with random actions; a time limit bootstraps.
 """
 
 import copy
@@ -38,7 +38,7 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
-    preset: Literal["mujoco"] | None = None  # take the defaults from PRESETS, below
+    preset: Literal["mujoco", "tianshou"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 6_000  # environment steps, summed over all copies
     num_envs: common.Size = 1  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
@@ -66,6 +66,10 @@ Args.PRESETS = {
         "total_steps": 2.5e6, "batch_size": 64, "hidden": (400, 300), "lr": 1e-4, "critic_lr": 1e-3,
         "tau": 1e-3, "critic_weight_decay": 1e-2, "noise": "ou", "noise_std": 0.2, "normalize_obs": False,
         "normalize_reward": False, "eval_every": 1e4,
+    },
+    "tianshou": {  # that library's setting for MuJoCo, which learns far sooner; CleanRL's has rates of 3e-4
+        "total_steps": 1e6, "learning_starts": 25e3, "batch_size": 256, "hidden": (256, 256), "lr": 1e-3,
+        "critic_lr": 1e-3, "tau": 5e-3, "normalize_obs": False, "normalize_reward": False, "eval_every": 1e4,
     },
 }  # fmt: skip
 

@@ -13,9 +13,10 @@ https://arxiv.org/abs/2110.02034
     python algos/droq.py --env Pendulum-v1
     python algos/droq.py --env HalfCheetah-v4 --preset mujoco
 
-Departures from the paper: observations and rewards are normalised; the entropy target follows the action's
-size, where the authors' code has one for each task; entropy is measured where actions span -1 to 1. With
---n-step above 1, only the last step's entropy counts.
+Departures from the paper: observations and rewards are normalised; layers start as torch starts them, not as
+Xavier's; the entropy target follows the action's size, where the authors' code has one for each task (-3 in
+all on HalfCheetah); entropy is measured where actions span -1 to 1. With --n-step above 1, only the last
+step's entropy counts.
 """
 
 import copy

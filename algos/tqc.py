@@ -15,7 +15,8 @@ Quantile Critics", https://arxiv.org/abs/2005.04269
     python algos/tqc.py --env HalfCheetah-v4 --preset mujoco
 
 Departures from the paper: observations and rewards are normalised; entropy is measured where actions span -1
-to 1; a run starts with random actions. With --n-step above 1, only the last step's entropy counts.
+to 1; a run starts with random actions; --drop-quantiles is not set by task. With --n-step above 1, only the
+last step's entropy counts.
 """
 
 import copy

@@ -16,7 +16,9 @@ https://arxiv.org/abs/2509.25174
 
 Departures from the paper: the temperature's loss has log alpha where the authors' code has alpha; gamma is
 not set from the episode's length; scaled rewards never pass 10, nor their sums the support; entropy is
-measured where actions span -1 to 1. With --n-step above 1, only the last step's entropy counts.
+measured where actions span -1 to 1. The actor's rate falls as far as the critics', where the authors' falls a
+third as fast, and its batch statistics move only when it is updated. With --n-step above 1, only the last
+step's entropy counts.
 """
 
 import copy
