@@ -111,6 +111,7 @@ def network(spaces: common.Spaces, hidden: tuple[int, ...], outputs: int, gain: 
         if isinstance(layer, nn.Linear | nn.Conv2d):
             nn.init.orthogonal_(layer.weight, gain if layer is head else math.sqrt(2))
     nn.init.zeros_(head.bias)  # the others stay random: without them, tanh can only make odd functions
+    net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # quicker convolutions
     return net
 
 

@@ -26,4 +26,13 @@ def make_optimizer(
         optimizer: torch.optim.Optimizer = kind(parameters, **defaults | kwargs)
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         raise BadInput(f"--optimizer-kwargs do not suit {name}: {error}") from error
+    optimizer.register_load_state_dict_post_hook(lay_out_like_weights)
     return optimizer
+
+
+def lay_out_like_weights(optimizer: torch.optim.Optimizer) -> None:
+    """Fused Adam pairs numbers by their place in memory, which for saved moments may have been another."""
+    for weight, state in optimizer.state.items():
+        for key, value in state.items():
+            if weight.ndim == 4 and getattr(value, "shape", None) == weight.shape:
+                state[key] = torch.empty_like(weight).copy_(value)
