@@ -6,9 +6,9 @@
 
 throughput: steady steps a second, at equal networks, batches and numbers of updates.
 solve: seconds until an evaluation reaches the threshold, our defaults against RL Zoo's tuned settings.
+batched: the same for PPO's batched preset on envpool, and for Stable-Baselines3 at that setting too.
+stepping: Envs.step on 1,024 copies of envpool's CartPole, as a share of the bare simulator's rate.
 command: the whole default PPO command on Pendulum, against RL Zoo's.
-overhead: the share of a default run that goes to logging, evaluation and checkpoints.
-memory: the peak of a default run, and of one ten times as long.
 parallel: --parallel-envs against stepping in turn, with eight slow copies on two cores.
 
 The peers come from pip install ".[bench]". timing/cases.py holds every setting.
@@ -40,7 +40,8 @@ from .timing.parts import PARTS, plan, table
 from .timing.tables import Job
 
 PACKAGES = {"stable_baselines3": "stable-baselines3", "sb3_contrib": "sb3-contrib", "sbx": "sbx-rl"}
-ENV_PACKAGES = {"HalfCheetah": "mujoco", "Pong": "ale-py", "MinAtar": "minatar"}  # by the start of an id
+# By the start of an id.
+ENV_PACKAGES = {"HalfCheetah": "mujoco", "Pong": "ale-py", "MinAtar": "minatar", "envpool": "envpool"}
 
 
 def heading(setup: dict[str, Any], commits: Sequence[str]) -> str:
@@ -103,8 +104,8 @@ def show(path: Path) -> None:
     require(path.is_file(), f"{path} does not exist: give a file that --out wrote")
     with reading(path) as saved:
         runs, tables, commits = saved["runs"], [], []
-        for part, cases in saved.get("tables", {}).items():
-            own = [runs[position] for positions in cases.values() for position in positions]
+        for part in [part for part in saved.get("tables", {}) if part in PARTS]:
+            own = [runs[position] for positions in saved["tables"][part].values() for position in positions]
             tables.append(table(part, own))
             commits += [run["commit"] for run in own]
         require(tables, f"{path} has no finished part: repeat the command that began it")

@@ -68,7 +68,8 @@ def features(width: int, **more: Any) -> Settings:
 ADVANTAGES = {"gamma": 0.99, "gae_lambda": 0.95}
 LOSS = ADVANTAGES | {"value_coef": 0.5, "entropy_coef": 0, "max_grad_norm": 0.5}
 PPO = LOSS | {"lr": 3e-4, "clip": 0.2, "normalize_advantage": True}
-UNNORMALIZED = {"hidden": [64, 64], "normalize_obs": False, "normalize_reward": False}
+RAW = {"normalize_obs": False, "normalize_reward": False}
+UNNORMALIZED = RAW | {"hidden": [64, 64]}
 OUR_PPO = UNNORMALIZED | {"optimizer": "adam", "anneal_lr": False, "value_clip": 0, "target_kl": 0}
 OUR_MLP_PPO = OUR_PPO | {"shared_trunk": False, "critic_lr": 0, "poisson_epochs": False, "learn_std": True}
 REPLAY = {"num_envs": 1, "buffer_size": 100_000, "learning_starts": 300, "gradient_steps": 1, "n_step": 1}
@@ -77,7 +78,7 @@ OUR_ACTOR_CRITIC = {"hidden": [256, 256], "critic_lr": 3e-4}
 # A peer skips its network on a random step, so epsilon stays at the level of most of a long run.
 DQN = REPLAY | {"train_every": 4, "tau": 1.0, "epsilon_start": 0.05, "epsilon_end": 0.05}
 PLAIN_DQN = {"double_q": False, "dueling": False, "prioritized": False}
-OUR_DQN = PLAIN_DQN | {"optimizer": "adam", "anneal_lr": False, "huber": True, "normalize_obs": False}
+OUR_DQN = PLAIN_DQN | RAW | {"optimizer": "adam", "anneal_lr": False, "huber": True, "layer_norm": False}
 
 THROUGHPUT = {
     "ppo-cartpole": Throughput(
@@ -121,7 +122,7 @@ THROUGHPUT = {
         steps=240,
         period=1,
         shared=ACTOR_CRITIC | {"tau": 0.005},
-        ours=OUR_ACTOR_CRITIC | {"learn_alpha": True, "normalize_obs": False},
+        ours=OUR_ACTOR_CRITIC | RAW | {"learn_alpha": True},
         theirs=layers([256, 256]) | {"ent_coef": "auto"},
     ),
     "td3-halfcheetah": Throughput(
@@ -132,7 +133,7 @@ THROUGHPUT = {
         steps=360,
         period=2,
         shared=ACTOR_CRITIC | {"tau": 0.005, "policy_delay": 2, "noise_std": 0.1, "target_noise_std": 0.2},
-        ours=OUR_ACTOR_CRITIC | {"noise": "gaussian", "critic_weight_decay": 0, "normalize_obs": False},
+        ours=OUR_ACTOR_CRITIC | RAW | {"noise": "gaussian", "critic_weight_decay": 0},
         theirs=layers([256, 256]),
     ),
     "crossq-halfcheetah": Throughput(
@@ -144,7 +145,8 @@ THROUGHPUT = {
         period=3,
         shared=ACTOR_CRITIC | {"policy_delay": 3},
         # Renormalisation from the first batch, since a long run spends most of its time with it on.
-        ours=OUR_ACTOR_CRITIC | {"critic_hidden": [256, 256], "learn_alpha": True, "renorm_after": 0},
+        ours=OUR_ACTOR_CRITIC
+        | {"critic_hidden": [256, 256], "learn_alpha": True, "renorm_after": 0, "normalize_reward": False},
         theirs=layers([256, 256], renorm_warmup_steps=0) | {"ent_coef": "auto"},
     ),
     "a2c-cartpole": Throughput(
@@ -205,7 +207,7 @@ THROUGHPUT = {
         family="atari",
         peers={"sb3": "stable_baselines3.DQN"},
         warm_up=520,
-        steps=640,  # these take in the first game's end, since our seeded reset is the slower one
+        steps=640,
         period=4,
         shared=DQN
         | {"buffer_size": 10_000, "learning_starts": 500, "batch_size": 32, "lr": 1e-4, "target_every": 1000},

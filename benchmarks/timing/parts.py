@@ -11,20 +11,18 @@ from plainrun.source import source_hash
 from ..formats import markdown, words
 from ..formats.markdown import Row
 from ..playing import scripts
-from .cases import EVAL_EPISODES, PARALLEL, SOLVE, THROUGHPUT, Solve, Throughput
+from .cases import EVAL_EPISODES, PARALLEL, PEER_NAMES, SOLVE, THROUGHPUT, Solve, Throughput
 from .options import Args
 from .tables import (
     Job,
     Runs,
+    batched_rows,
     command_rows,
-    memory_rows,
-    overhead_rows,
     parallel_rows,
     solve_rows,
+    stepping_rows,
     throughput_rows,
 )
-
-LONGER = 10  # the memory part's long run, in default runs
 
 
 def script_path(name: str) -> Path:
@@ -62,28 +60,38 @@ def parallel_jobs(case: Throughput, seed: int, args: Args) -> list[Job]:
     return [in_turn, in_turn | {"flags": [*job["flags"], "--parallel-envs"], "parallel": True}]
 
 
-def solve_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
+def solve_jobs(case: Solve, seed: int, args: Args, **flags: Any) -> list[Job]:
     episodes = [episode_seed("select", seed, number) for number in range(EVAL_EPISODES)]
-    ours = our_job(case, seed, eval_every=case.eval_every, eval_episodes=len(episodes))
-    peer = zoo_job(case) | {"eval_every": case.eval_every, "eval_seeds": episodes}
-    return [job | {"threshold": case.threshold} for job in (ours, peer)]
+    ours = our_job(case, seed, eval_every=case.eval_every, **flags)
+    peer = zoo_job(case) | {"eval_every": case.eval_every}
+    judging = {"threshold": case.threshold, "eval_env": case.env, "eval_seeds": episodes}
+    return [job | judging for job in (ours, peer)]
+
+
+def batched_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
+    """All three are judged on the same episodes of Gymnasium's own environment."""
+    pool = {"env": f"envpool:{case.env}"}
+    ours, zoo = solve_jobs(case, seed, args, preset="batched", env_kwargs={"num_threads": 1}, **pool)
+    with scripts.load(script_path(case.script), needs=("Args",)) as script:
+        preset = script.Args(preset="batched")
+    shared = "num_envs", "rollout_steps", "epochs", "batch_size", "gamma", "gae_lambda"
+    settings = {PEER_NAMES.get(name, name): getattr(preset, name) for name in shared}
+    settings |= {"learning_rate": f"lin_{preset.lr}", "policy_kwargs": {"net_arch": list(preset.hidden)}}
+    alike = zoo | pool | {"settings": settings, "total_steps": preset.total_steps}
+    return [ours | pool, zoo, alike]
+
+
+def stepping_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
+    steps = max(round(300 * args.scale), 1)
+    return [{"library": "plainrl", "env": f"envpool:{case.env}", "copies": 1024, "steps": steps}]
 
 
 def command_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
     return [our_job(case, seed), zoo_job(case)]
 
 
-def overhead_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
-    return [our_job(case, seed)]
-
-
-def memory_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
-    """Both runs fill a replay of the same size, so that any growth is something else."""
-    with scripts.load(script_path(case.script), needs=("Args",)) as script:
-        defaults = script.Args()
-    steps = defaults.total_steps
-    replay = {"buffer_size": min(defaults.buffer_size, steps)} if hasattr(defaults, "buffer_size") else {}
-    return [our_job(case, seed, total_steps=n, **replay) | {"steps": n} for n in (steps, LONGER * steps)]
+def solved_by(start: str) -> dict[str, Solve]:
+    return {name: case for name, case in SOLVE.items() if name.startswith(start)}
 
 
 class Part(NamedTuple):
@@ -96,14 +104,9 @@ class Part(NamedTuple):
 PARTS = {
     "throughput": Part("Throughput", THROUGHPUT, throughput_jobs, throughput_rows),
     "solve": Part("Time to solve", SOLVE, solve_jobs, solve_rows),
-    "command": Part(
-        "Whole command",
-        {"ppo-pendulum": SOLVE["ppo-pendulum"]},
-        command_jobs,
-        command_rows,
-    ),
-    "overhead": Part("Overhead of a default run", SOLVE, overhead_jobs, overhead_rows),
-    "memory": Part("Memory over a long run", SOLVE, memory_jobs, memory_rows),
+    "batched": Part("Time to solve on a batched simulator", solved_by("ppo"), batched_jobs, batched_rows),
+    "stepping": Part("Stepping a batched simulator", solved_by("ppo-cartpole"), stepping_jobs, stepping_rows),
+    "command": Part("Whole command", solved_by("ppo-pendulum"), command_jobs, command_rows),
     "parallel": Part("Parallel environments on two cores", PARALLEL, parallel_jobs, parallel_rows),
 }
 
@@ -119,7 +122,7 @@ def table(part: str, runs: list[Job]) -> str:
 def plan(part: str, args: Args) -> list[list[Job]]:
     """The rounds of each chosen case. Each has its own seed, and starts with the next library."""
     rounds = []
-    count = {"solve": args.seeds, "overhead": 1, "memory": 1}.get(part, args.rounds)
+    count = args.seeds if part in ("solve", "batched") else args.rounds
     for seed in range(1, count + 1):
         for name, case in PARTS[part].cases.items():
             if any(fnmatch.fnmatch(name, pattern) for pattern in args.cases):

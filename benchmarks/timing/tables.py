@@ -75,17 +75,31 @@ def command_rows(runs: Runs) -> Iterator[Row]:
         yield {"Library": library} | whole_process(own) | {"Times faster": faster}
 
 
-def overhead_rows(runs: Runs) -> Iterator[Row]:
-    [run] = runs["plainrl"]
-    chores = {name.title(): run[name] for name in ("logging", "evaluation", "checkpoints")}
-    shares = chores | {"Together": sum(chores.values())}
-    row = {name: f"{seconds / run['run_seconds']:.1%}" for name, seconds in shares.items()}
-    yield {"After start-up, s": f"{run['run_seconds']:.1f}"} | row
+def batched_rows(runs: Runs) -> Iterator[Row]:
+    """Training alone: neither start-up nor evaluations."""
+    sides = {"plainrl on envpool": runs.get("plainrl", [])}
+    for name, pooled in ("sb3, RL Zoo's setting", False), ("sb3 on envpool, our setting", True):
+        sides[name] = [run for run in runs.get("sb3", []) if run["env"].startswith("envpool:") == pooled]
+    ours = median(at_solution(runs["plainrl"], "training")) if "plainrl" in runs else math.inf
+    for name, own in sides.items():
+        if own:
+            theirs = median(seconds := at_solution(own, "training"))
+            yield {
+                "Library": name,
+                "Solved": f"{sum('solution' in run for run in own)} of {len(own)}",
+                "Steps": number(median(at_solution(own, "step")), ",.0f"),
+                "Training, s": spread(seconds, ".2f"),
+                "Times faster": f"{theirs / ours:.2f}" if "sb3" in name and ours + theirs < math.inf else "",
+            }
 
 
-def memory_rows(runs: Runs) -> Iterator[Row]:
-    for run in runs["plainrl"]:
-        yield {"Steps": f"{run['steps']:,}"} | whole_process([run])
+def stepping_rows(runs: Runs) -> Iterator[Row]:
+    own = runs["plainrl"]
+    yield {
+        "Envs.step, steps/s": spread(column(own, "speed"), ",.0f"),
+        "Bare, steps/s": spread(column(own, "bare_speed"), ",.0f"),
+        "Share": spread([run["speed"] / run["bare_speed"] for run in own], ".2f"),
+    }
 
 
 def parallel_rows(runs: Runs) -> Iterator[Row]:

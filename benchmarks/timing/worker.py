@@ -6,10 +6,8 @@ A process imports only what its library would, since start-up time and memory ar
 import functools
 import importlib
 import json
-import pkgutil
 import re
 import runpy
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -18,11 +16,6 @@ from pathlib import Path
 from typing import Any
 
 HOME = Path(__file__).resolve().parents[2]
-CHORES = {  # the methods of plainrun's classes that do each
-    "logging": ("logs:Logs.add_metrics", "logs:Logs.add_episodes", "logs:Logs.write_metrics"),
-    "evaluation": ("run:Run.play",),
-    "checkpoints": ("run:Run.save", "run:Run.save_last"),
-}
 
 
 class Finished(BaseException):
@@ -82,73 +75,74 @@ class Meter:
 
         self.wrap(run_type, "iterations", timed)
 
-    def judge(self, step: int, evaluate: Callable[[], float]) -> None:
-        """Evaluate, and finish if that reaches the threshold."""
-        start = time.monotonic()
-        mean = evaluate()
-        end = time.monotonic()
+    def judge(self, step: int, policy: Callable[[Any], Any]) -> float:
+        """Play the episodes that every library plays, and finish if their mean reaches the threshold."""
+        import gymnasium as gym
+
+        start, env, total = time.monotonic(), gym.make(self.job["eval_env"]), 0.0
+        for seed in self.job["eval_seeds"]:
+            obs, ended = env.reset(seed=seed)[0], False
+            while not ended:
+                obs, reward, terminated, truncated, _ = env.step(policy(obs))
+                total, ended = total + float(reward), terminated or truncated
+        mean, end = total / len(self.job["eval_seeds"]), time.monotonic()
         self.result.setdefault("evaluations", []).append({"step": step, "mean": mean, "seconds": end - start})
         if mean >= self.job["threshold"]:
             self.result["solved_at"] = end  # Linux gives every process the same monotonic clock
             raise Finished
+        return mean
 
     def judge_ours(self, run_type: type) -> None:
-        def judged(play: Callable[..., Any], run: Any, *args: Any) -> list[float]:
-            self.judge(run.step, lambda: statistics.fmean(play(run, *args)))
-            return [self.result["evaluations"][-1]["mean"]]
+        def begun(open_folder: Callable[[Any], bool], run: Any) -> bool:
+            opened = open_folder(run)
+            self.result["began_at"] = time.monotonic()
+            return opened
+
+        def judged(play: Callable[..., Any], run: Any, *_: Any) -> Any:
+            return play(run, lambda policy: [self.judge(run.step, policy)], False)
 
         def finish(*_: Any) -> None:
             raise Finished
 
+        self.wrap(run_type, "open", begun)
         self.wrap(run_type, "play", judged)
-        self.wrap(run_type, "report", finish)  # which would be a second try, on other episodes
+        self.wrap(run_type, "report", finish)  # which would be a second try
 
     def judge_peer(self, model: Any) -> None:
-        """Evaluate as our scripts do: straight after an update, and on the same episodes."""
-        import gymnasium as gym
+        """Evaluate as our scripts do: straight after an update."""
+        normalizer, every = model.get_vec_normalize_env(), self.job["eval_every"]
 
-        env, seeds, every = gym.make(self.job["env"]), self.job["eval_seeds"], self.job["eval_every"]
-
-        def play(seed: int) -> float:
-            obs, total, ended = env.reset(seed=seed)[0], 0.0, False
-            while not ended:
-                obs, reward, terminated, truncated, _ = env.step(model.predict(obs, deterministic=True)[0])
-                total, ended = total + float(reward), terminated or truncated
-            return total
+        def policy(obs: Any) -> Any:
+            return model.predict(normalizer.normalize_obs(obs) if normalizer else obs, deterministic=True)[0]
 
         def judged(train: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             train(*args, **kwargs)
             step = model.num_timesteps
             if step // every > len(self.result.get("evaluations", [])) or step >= self.job["total_steps"]:
-                self.judge(step, lambda: sum(map(play, seeds)) / len(seeds))
+                self.judge(step, policy)
 
         self.wrap(model, "train", judged)
+        self.result["began_at"] = time.monotonic()
 
-    def time_chores(self) -> None:
-        """Their seconds, and those of the run from its first checkpoint, which leaves start-up out."""
-        seconds, busy, opened = dict.fromkeys(CHORES, 0.0), False, 0.0
 
-        def timer(chore: str) -> Callable[..., Any]:
-            def timed(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-                nonlocal busy, opened
-                if busy:  # one chore called another
-                    return method(*args, **kwargs)
-                busy, start = True, time.monotonic()
-                outcome = method(*args, **kwargs)
-                seconds[chore] += time.monotonic() - start
-                busy, opened = False, opened or start
-                return outcome
+def time_stepping(job: dict[str, Any], meter: Meter) -> None:
+    """Random actions, so that episodes are short, and cost the most to reset and to log."""
+    import envpool
+    import numpy as np
 
-            return timed
+    import common
+    from algos import ppo
 
-        def close() -> None:
-            self.result |= seconds | {"run_seconds": time.monotonic() - opened}
-
-        self.patches.callback(close)
-        for chore, names in CHORES.items():
-            for name in names:
-                owner, method = name.split(".")
-                self.wrap(pkgutil.resolve_name(f"plainrun.{owner}"), method, timer(chore))
+    copies, one_thread = job["copies"], {"num_threads": 1}
+    run = common.Run(ppo.Args(env=job["env"], env_kwargs=one_thread, num_envs=copies), __file__, ["Discrete"])
+    bare = envpool.make_gymnasium(job["env"].removeprefix("envpool:"), num_envs=copies, **one_thread)
+    bare.reset()
+    actions = np.random.randint(2, size=(job["steps"], copies))
+    for key, step in ("speed", common.Envs(run, copies).step), ("bare_speed", bare.step):
+        start = time.monotonic()
+        for action in actions:
+            step(action)
+        meter.result[key] = actions.size / (time.monotonic() - start)
 
 
 def train_ours(job: dict[str, Any], meter: Meter) -> None:
@@ -159,10 +153,8 @@ def train_ours(job: dict[str, Any], meter: Meter) -> None:
         meter.time_our_steps(common.Run)
     if job["part"] == "parallel":  # a clock in the environment would be in other processes
         meter.time_steps(common.Envs, job["copies"])
-    if job["part"] == "solve":
+    if "threshold" in job:
         meter.judge_ours(common.Run)
-    if job["part"] == "overhead":
-        meter.time_chores()
     sys.argv = [str(HOME / "algos" / f"{job['script']}.py"), *job["flags"]]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
@@ -180,7 +172,11 @@ def build_peer(job: dict[str, Any]) -> Any:
         if family == "minatar":
             extractor = {"features_extractor_class": pixels.MinAtarFeatures}
             settings["policy_kwargs"] = settings["policy_kwargs"] | extractor
-    envs = make_vec_env(env, settings.pop("n_envs", 1), job["seed"], env_kwargs=env_kwargs)
+    if job["env"].startswith("envpool:"):
+        pooled = importlib.import_module("benchmarks.timing.pooled")
+        envs = pooled.normalized(env, settings.pop("n_envs"), job["seed"], settings["gamma"])
+    else:
+        envs = make_vec_env(env, settings.pop("n_envs", 1), job["seed"], env_kwargs=env_kwargs)
     for key, value in settings.items():
         if isinstance(value, str) and value.startswith("lin_"):
             start = float(value.removeprefix("lin_"))
@@ -196,7 +192,7 @@ def train_peer(job: dict[str, Any], meter: Meter) -> None:
     model = build_peer(job)
     if job["part"] == "throughput":
         meter.time_steps()
-    if job["part"] == "solve":
+    if "threshold" in job:
         meter.judge_peer(model)
     model.learn(job["total_steps"])
 
@@ -205,7 +201,8 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
     sys.path.insert(1, str(HOME))
     meter = Meter(job)
     with meter.patches, suppress(Finished):
-        (train_ours if job["library"] == "plainrl" else train_peer)(job, meter)
+        train = train_ours if job["library"] == "plainrl" else train_peer
+        (time_stepping if job["part"] == "stepping" else train)(job, meter)
     # Not getrusage, whose peak starts at the size of the parent process.
     kibibytes = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     return meter.result | {"peak_mb": int(kibibytes) * 1024 / 1e6}

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 import tyro
@@ -94,7 +95,7 @@ def test_a_run_that_never_solves_ranks_last(theirs, cells):
 @pytest.mark.parametrize("part", parts.PARTS)
 def test_every_case_has_flags_that_parse(part):
     for round_ in parts.plan(part, speed.Args(rounds=1, seeds=1)):
-        for job in (job for job in round_ if job["library"] == "plainrl"):
+        for job in (job for job in round_ if "flags" in job):
             assert tyro.cli(script(job["script"]).Args, args=job["flags"]).env == job["env"]
 
 
@@ -258,18 +259,40 @@ def test_a_run_stops_at_the_first_evaluation_that_solves(threshold, steps):
     assert ("solved_at" in result) == (threshold == 1)
 
 
-def test_overhead_finds_each_chore():
-    save = common.Run.save
-    result = worker.measure(tiny("overhead"))
-    assert all(result[chore] > 0 for chore in worker.CHORES) and common.Run.save is save
-    assert sum(result[chore] for chore in worker.CHORES) < result["run_seconds"]  # none counts twice
-    assert list(next(tables.overhead_rows({"plainrl": [result]})))[-1] == "Together"
+def test_training_alone_is_compared_with_each_setting_of_the_peer():
+    def runs(env, *seconds):
+        return [{"env": env, "solution": {"step": 8, "training": value}} for value in seconds]
+
+    peers = runs("CartPole-v1", 20, 30, 90) + runs("envpool:CartPole-v1", 3, 5, 1)
+    rows = tables.batched_rows({"plainrl": runs("envpool:CartPole-v1", 1, 2, 9), "sb3": peers})
+    assert [row["Times faster"] for row in rows] == ["", "15.00", "1.50"]
 
 
-def test_the_long_run_has_the_same_replay():
-    short, long = (tyro.cli(script("sac").Args, args=job["flags"]) for job in first_round("memory", "sac*"))
-    assert long.total_steps == 10 * short.total_steps
-    assert long.buffer_size == short.buffer_size <= short.total_steps
+def test_the_peer_on_envpool_makes_as_many_updates_as_our_preset():
+    ours, _, alike = first_round("batched", "ppo-pendulum")
+    judged_at_once = {"threshold": -math.inf}
+    assert weight_updates(ours | judged_at_once)[1] == weight_updates(alike | judged_at_once)[1] > 0
+
+
+def test_the_peer_on_envpool_sees_true_transitions():
+    from benchmarks.timing.pooled import Pool
+
+    pool = Pool("envpool:CartPole-v1", 4, seed=1)
+    obs, ends = pool.reset(), 0
+    for _ in range(30):
+        next_obs, reward, ended, infos = pool.step(np.ones(4, int))
+        last = np.array(
+            [info.get("terminal_observation", row) for info, row in zip(infos, next_obs, strict=True)]
+        )
+        assert last[:, 0] == pytest.approx(obs[:, 0] + 0.02 * obs[:, 1], abs=1e-6) and reward.all()
+        obs, ends = next_obs, ends + ended.sum()
+    assert ends >= 8
+
+
+def test_stepping_is_compared_with_the_bare_simulator():
+    result = worker.measure(first_round("stepping", "*", scale=0.01)[0])
+    [row] = tables.stepping_rows({"plainrl": [result]})
+    assert row["Share"] == f"{result['speed'] / result['bare_speed']:.2f}"
 
 
 def test_libraries_take_turns_and_share_a_table(measured, capsys):
@@ -332,7 +355,7 @@ def test_a_failed_worker_is_named_with_its_message():
     ("words", "message"),
     [
         (["--cases", "ppo"], "choose from ppo-cartpole"),
-        (["--parts", "memory", "--libraries", "sbx"], "none of these cases"),
+        (["--parts", "stepping", "--libraries", "sbx"], "none of these cases"),
         (["--rounds", "0"], "--rounds"),
         (["--scale", "nan"], "--scale"),
         (["--core", "-1"], "--core"),
