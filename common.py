@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from plainrun.arrays import Array, as_float
-from plainrun.cameras import Camera, SideBySide
+from plainrun.cameras import Camera
 from plainrun.datasets import Dataset, split_by_episode
 from plainrun.environments import make_env
 from plainrun.errors import BadInput, RunFailed, clear_errors, require, say
@@ -31,6 +31,7 @@ from plainrun.flag_types import (
     Sizes,
 )
 from plainrun.flags import RunArgs, parse
+from plainrun.images import ScalePixels, in_pieces, trunk
 from plainrun.machine import require_memory
 from plainrun.masks import ActionMask
 from plainrun.optimizers import OptimizerName, make_optimizer
@@ -40,6 +41,7 @@ from plainrun.spaces import Spaces
 from plainrun.state import as_tensor
 
 __all__ = [  # noqa: RUF022
+    "ScalePixels", "trunk", "in_pieces",
     "Run", "RunArgs", "parse", "Spaces", "Camera", "make_env", "ActionMask", "Policy", "load_policy",
     "Dataset", "split_by_episode", "make_optimizer", "OptimizerName", "Array", "LONGEST_EPISODE",
     "Count", "EnvSource", "Fraction", "Json", "Location", "NonNegative", "Positive", "Real", "Size", "Sizes",
@@ -178,43 +180,6 @@ class ObsNormalizer(Normalizer):
 
     def update(self, batch: Tensor) -> None:
         super().update(batch[..., self.columns] if self.beside_images else batch)
-
-
-class ScalePixels(nn.Module):
-    """Turns images into floats of about unit size, by each channel's bounds.
-
-    Where those are infinite or far too wide, the first images set the scale, and asinh tames brighter ones.
-    """
-
-    def __init__(self, camera: Camera) -> None:
-        super().__init__()
-        self.set_extra_state(torch.from_numpy(camera.scales()))
-
-    def get_extra_state(self) -> Tensor:
-        return self.scales
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.scales = state.float().reshape(3, -1)  # each channel's darkest value, span and looseness
-        if (self.scales == self.scales[:, :1]).all():
-            self.scales = self.scales[:, :1]  # one for all is quicker
-        self.shifted, _, self.loose = self.scales.any(1).tolist()
-
-    def forward(self, image: Tensor) -> Tensor:
-        darkest, span, loose = self.scales.to(image.device)[:, :, None, None]
-        image = torch.stack(image.unbind(-3), -1).movedim(-1, -3)  # channels last in memory, which is quicker
-        image = (image - darkest if self.shifted else image.float()).div_(span)
-        return torch.where(loose > 0, image.asinh(), image) if self.loose else image
-
-
-def trunk(spaces: Spaces, convolutions: Callable[[Camera], list[nn.Module]]) -> tuple[list[nn.Module], int]:
-    """The layers that turn an observation into a vector, and its size. A vector needs none."""
-    layers: list[nn.Module] = []
-    if spaces.image:
-        layers = convolutions(spaces.cameras[0])
-    elif spaces.cameras:
-        layers = [SideBySide(spaces.cameras, spaces.is_vector, convolutions)]
-    with torch.no_grad():
-        return layers, nn.Sequential(*layers)(torch.zeros(1, *spaces.obs_shape)).shape[-1]
 
 
 class RewardNormalizer(nn.Module):
@@ -560,14 +525,6 @@ def gae(rollout: Transition[Tensor], value: Tensor, next_value: Tensor, gamma: f
     for t in reversed(range(len(advantage) - 1)):
         advantage[t] += decay[t] * advantage[t + 1]
     return torch.from_numpy(advantage).to(value.device)
-
-
-@torch.no_grad()
-def in_pieces(function: Callable[..., Sequence[Tensor]], *rows: Tensor) -> list[Tensor]:
-    """`function` of a whole rollout, whose images would fill the memory if all became floats at once."""
-    size = max(2**23 // rows[0][0].numel(), 1)
-    pieces = [function(*piece) for piece in zip(*(field.split(size) for field in rows), strict=True)]
-    return [torch.cat(results) for results in zip(*pieces, strict=True)]
 
 
 def next_values(rollout: Transition[Tensor], value: Tensor, critic: Callable[[Tensor], Tensor]) -> Tensor:

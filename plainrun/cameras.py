@@ -1,13 +1,11 @@
 """The images in an observation: which parts they are, how they are laid out, and how bright they get."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box
-from torch import Tensor, nn
+from torch import Tensor
 
 from plainrun.arrays import Array
 
@@ -77,19 +75,3 @@ class Camera:
         """From flattened observations, [batch, obs_size], to [batch, channels, height, width]."""
         image = obs[:, self.columns].reshape(-1, *self.space.shape)
         return image.permute(0, *(axis + 1 for axis in self.axes)).reshape(-1, *self.shape)
-
-
-class SideBySide(nn.Module):
-    """Gives each camera to a network of its own, and joins their outputs to the observation's other parts."""
-
-    vector_columns: Tensor
-
-    def __init__(self, cameras: Sequence[Camera], is_vector: Array, layers: Callable[[Camera], Any]) -> None:
-        super().__init__()
-        self.cameras = cameras
-        self.branches = nn.ModuleList(nn.Sequential(*layers(camera)) for camera in cameras)
-        self.register_buffer("vector_columns", torch.from_numpy(np.flatnonzero(is_vector)), persistent=False)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        seen = [branch(camera.take(obs)) for camera, branch in zip(self.cameras, self.branches, strict=True)]
-        return torch.cat([*seen, obs[:, self.vector_columns]], -1)

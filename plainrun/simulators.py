@@ -178,6 +178,7 @@ class SingleCopy(gym.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self.simulator.reset(seed)
+        self.np_random = self.simulator.env.unwrapped.np_random  # through which later episodes are seeded
         return select(self.simulator.obs, 0, 1), self.simulator.infos[0]
 
     def step(self, action: Any) -> Any:
