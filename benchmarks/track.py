@@ -6,14 +6,14 @@ Each DIR is a run folder, or a folder that holds some. W&B's own variables apply
     python benchmarks/track.py runs --project NAME --follow
 """
 
+import hashlib
 import importlib
-import json
 import os
 import re
-import secrets
+import signal
 import sys
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from time import sleep
@@ -21,16 +21,16 @@ from typing import Any
 
 import filelock
 import tyro
-from tensorboard.backend.event_processing.event_accumulator import SCALARS, EventAccumulator
 
 if not __package__:  # run as a file, so start again inside the package
     sys.path.insert(1, str(Path(__file__).resolve().parents[1]))
     sys.exit(importlib.import_module("benchmarks.track").main())
 
-from plainrun.errors import BadInput, RunFailed, clear_errors, require
+from plainrun.errors import BadInput, RunFailed, clear_errors, require, say
 from plainrun.files import read_config, write_json
 
-from .formats import run_files
+from .formats import run_files, wandb_files
+from .formats.runs import Run
 from .playing.outputs import require_extra
 from .reporting import grouping
 
@@ -61,11 +61,29 @@ def find_runs(dirs: tuple[Path, ...]) -> list[Path]:
     return sorted({place for root in dirs for place in grouping.walk(root) if place.is_dir()})
 
 
+def group_name(run: Run) -> str:
+    """One for each variant of a report. The hash tells variants apart, whichever others are sent."""
+    setting = repr([run.entry_name, *run.setting(cut_paths=bool(run.inputs))])
+    name = f"{run.entry_name or run.config['algo']} {run.env}"
+    return f"{name[:55]} {hashlib.sha256(setting.encode()).hexdigest()[:8]}"
+
+
+def is_offline() -> bool:
+    import wandb
+
+    mode = wandb.setup().settings.mode
+    require(mode not in ("disabled", "shared"), f"W&B's mode is {mode}: set WANDB_MODE to online or offline")
+    return mode in ("offline", "dryrun")
+
+
 class Tracker:
-    """One run's link to W&B. A note in the run's `wandb` folder has its id and the next step to send."""
+    """One run's link to W&B, which takes points without saying whether it could store them.
+
+    So a session starts from what W&B holds, and the note only spares a session when nothing is new.
+    """
 
     def __init__(self, folder: Path, args: Args) -> None:
-        self.folder, self.args = folder, args
+        self.folder, self.args, offline = folder, args, is_offline()
         self.path = folder / "wandb" / f"{args.entity or ''}@{args.project}.json"
         self.lock = filelock.FileLock(self.path.with_suffix(".lock"), timeout=0)
         try:
@@ -75,11 +93,12 @@ class Tracker:
             raise BadInput(f"another track.py is sending {folder}: stop that one first") from None
         except OSError as error:
             raise BadInput(f"cannot write in {folder} ({error.strerror}): track a copy") from error
+        self.note = wandb_files.read_note(self.path)
         if not self.path.exists():
-            write_json(self.path, {"id": secrets.token_hex(8), "next_step": 0})
-        self.id, self.next_step = read_note(self.path)
-        self.events = EventAccumulator(str(folder), size_guidance={SCALARS: 0})  # 0 keeps every point
-        self.session: Any = None  # W&B's run, opened for the first new point
+            write_json(self.path, self.note._asdict())
+        self.next_step = max(self.note.online, self.note.offline if offline else 0)
+        self.events = run_files.open_events(folder)
+        self.session: Any = None  # W&B's run, opened when there may be something to send
         self.finished = False
 
     def update(self) -> int:
@@ -87,47 +106,47 @@ class Tracker:
         # The result is read first, so that if there is one, the events read next are all that there are.
         result = run_files.read_result(self.folder / "result.json")
         self.finished = bool(result)
-        if result and result["steps"] < self.next_step:
+        if result and not self.session and result["steps"] < self.next_step:
             return 0
-        rows = self.new_rows()
-        if rows:
-            self.send(rows)
-        if result and self.session:
-            self.session.summary.update({f"result/{key}": value for key, value in result.items()})
-        return sum(map(len, rows.values()))
+        rows = self.read_rows()
+        if not result and max(rows, default=-1) < self.next_step:
+            return 0
+        run = run_files.read_setting(self.folder)
+        if not self.session:
+            self.open(run)
+        flags = {"algo": run.config["algo"], "source_hash": run.config["source_hash"]} | run.config["args"]
+        self.session.config.update(flags, allow_val_change=True)  # --resume may have changed some
+        new = {step: rows[step] for step in sorted(rows) if step >= self.next_step}
+        for step, row in new.items():
+            self.session.log(row, step=step, commit=True)
+            self.next_step = step + 1
+        self.session.summary.update({f"result/{key}": value for key, value in result.items()})
+        return sum(map(len, new.values()))
 
-    def new_rows(self) -> Rows:
+    def read_rows(self) -> Rows:
+        curves = run_files.read_curves(self.events)
+        if self.finished:
+            run_files.require_whole_curves(self.folder, run_files.read_run(self.folder), curves)
         rows: Rows = defaultdict(dict)
-        for tag in self.events.Reload().Tags()[SCALARS]:
-            for point in self.events.Scalars(tag):
-                if point.step >= self.next_step:
-                    rows[point.step][tag] = point.value
+        for tag, curve in curves.items():
+            for step, value in curve[curve[:, 0] >= self.next_step].tolist():
+                rows[int(step)][tag] = value
         if rows and not self.finished:
             del rows[max(rows)]  # W&B takes a step only once, and this one's evaluation may be yet to come
         return rows
 
-    def send(self, rows: Rows) -> None:
-        config = read_config(self.folder)
-        self.session = self.session or self.open(group=f"{config['algo']} {config['args']['env']}")
-        flags = {"algo": config["algo"], "source_hash": config["source_hash"]} | config["args"]
-        self.session.config.update(flags, allow_val_change=True)  # --resume may have changed some
-        try:
-            for step in sorted(rows):
-                self.session.log(rows[step], step=step, commit=True)
-                self.next_step = step + 1
-        finally:
-            write_json(self.path, {"id": self.id, "next_step": self.next_step})
-
-    def open(self, group: str) -> Any:
+    def open(self, run: Run) -> None:
         import wandb
 
+        logs = wandb_files.offline_logs(self.path.parent, self.note.id)
+        logged = max(map(wandb_files.mend, logs), default=0)
         try:
-            return wandb.init(
+            self.session = wandb.init(
                 project=self.args.project,
                 entity=self.args.entity,
-                id=self.id,
-                name=self.folder.name,
-                group=group,
+                id=self.note.id,
+                name=f"{run.entry_name} {self.folder.name}".strip(),
+                group=group_name(run),
                 dir=self.folder,
                 resume="allow",
                 reinit="create_new",
@@ -135,19 +154,34 @@ class Tracker:
             )
         except wandb.Error as error:
             raise RunFailed(f"W&B did not take {self.folder}: {error}") from error
+        if self.session.offline:
+            self.next_step = max(self.next_step, logged)
+            return
+        self.session.log({}, commit=False)  # until its first call, `step` is 0 even for a resumed run
+        self.next_step = max(self.next_step, self.session.step)  # where the server has got to
+        self.note = self.note._replace(online=self.next_step)
+        fix = "give them to wandb sync, or delete them"
+        require(logged <= self.next_step, f"{self.path.parent} has offline runs that W&B lacks: {fix}")
 
     def close(self) -> None:
-        if self.session:
-            self.session.finish()
-        self.lock.release()
-
-
-def read_note(path: Path) -> tuple[str, int]:
-    with suppress(ValueError, RecursionError):
-        match json.loads(path.read_bytes()):
-            case {"id": str(run_id), "next_step": int(next_step)}:
-                return run_id, next_step
-    raise BadInput(f"{path} is damaged: delete it to send the run afresh, under a new id")
+        with ExitStack() as cleanup:
+            cleanup.callback(self.lock.release)
+            if not self.session:
+                return
+            offline, log = self.session.offline, Path(self.session.settings.sync_file)
+            try:
+                self.session.finish()
+            except Exception as error:  # its errors have no common class
+                raise RunFailed(
+                    f"W&B failed on {self.folder} ({error!r}): the same command goes on"
+                ) from error
+            if not self.path.exists():
+                return  # the run was moved or deleted
+            if offline and not wandb_files.is_complete(log):
+                raise RunFailed(f"W&B could not write all of {log}: make room, and the same command goes on")
+            write_json(
+                self.path, self.note._replace(offline=max(self.note.offline, self.next_step))._asdict()
+            )
 
 
 def check(args: Args) -> None:
@@ -190,15 +224,22 @@ def track(args: Args) -> int:
             sleep(POLL_SECONDS)
             points += send_new(args, live)
     finally:
-        for tracker in live.values():
-            tracker.close()
-    print(f"Logged {points:,} new points to the project {args.project}")
+        with ExitStack() as closing:  # each of them, even if one fails
+            for tracker in live.values():
+                closing.callback(tracker.close)
+    say(f"Logged {points:,} new points to the project {args.project}", sys.stdout)
     return points
 
 
 def main() -> None:
-    with clear_errors():
-        track(tyro.cli(Args, description=__doc__))
+    previous = signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # which closes the runs
+    try:
+        with clear_errors():
+            track(tyro.cli(Args, description=__doc__))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 if __name__ == "__main__":

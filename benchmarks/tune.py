@@ -20,6 +20,7 @@ if not __package__:  # run as a file, so start again inside the package
 
 from plainrun.errors import RunFailed, clear_errors, require, say
 from plainrun.flag_types import Count, Size
+from plainrun.logs import rounded
 
 from .formats import suite, words
 from .formats.checks import naming
@@ -56,9 +57,7 @@ def say_verdict(spec: search.Search, scores: dict[str, list[float]], tuned: jobs
     lines = [f"The {suite.PROTOCOLS[spec.score]} with {', and '.join(how)}:"]
     means = {label: statistics.mean(values) for label, values in scores.items()}
     for label, values in scores.items():
-        lines.append(
-            f"  {label:<8} mean {means[label]:.1f} of {', '.join(f'{value:.1f}' for value in values)}"
-        )
+        lines.append(f"  {label:<8} mean {rounded(means[label])} of {', '.join(map(rounded, values))}")
     if means["tuned"] <= means["defaults"]:
         lines.append("On these seeds, tuning did not beat the defaults.")
     say("\n".join([*lines, "The tuned command:", f"  {command(tuned)}"]), sys.stdout)

@@ -30,6 +30,8 @@ Intervals come from a stratified bootstrap, which resamples the seeds within eac
 
 
 def number(value: float) -> str:
+    if 0 < abs(value) < 0.01:  # a task's rewards may be in any unit
+        return f"{value:.3g}"
     decimals = 0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2
     return "n/a" if math.isnan(value) else f"{value:.{decimals}f}"
 

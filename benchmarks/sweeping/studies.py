@@ -13,6 +13,7 @@ from optuna.trial import TrialState
 
 from plainrun.errors import BadInput, require
 from plainrun.files import write_atomically
+from plainrun.logs import rounded
 
 from ..formats import words
 from .jobs import Job
@@ -33,7 +34,7 @@ def mend_journal(path: Path) -> None:
 
 def best_so_far(study: optuna.Study) -> str:
     name, setting = (study.best_trial.user_attrs[key] for key in ("name", "setting"))
-    score = f"{study.best_value:.1f} on the seeds that it was tuned on"
+    score = f"{rounded(study.best_value)} on the seeds that it was tuned on"
     return f"The best is {name}, with {score}: {words.describe(setting)}"
 
 

@@ -14,6 +14,7 @@ from optuna.trial import TrialState
 
 from plainrun.errors import BadInput, RunFailed, require, say
 from plainrun.flags import flag
+from plainrun.logs import rounded
 
 from ..formats import run_files, words
 from . import jobs, pool, processes, search
@@ -96,7 +97,7 @@ def run_trial(study: optuna.Study, spec: search.Search, out: Path) -> Steps:
     for job in planned:
         if scores and trial.should_prune():
             return prune(
-                f"pruned at {statistics.mean(scores):.1f} after {len(scores)} of {len(planned)} seeds"
+                f"pruned at {rounded(statistics.mean(scores))} after {len(scores)} of {len(planned)} seeds"
             )
         yield from attempts(job)
         if not job.finished:
@@ -104,7 +105,7 @@ def run_trial(study: optuna.Study, spec: search.Search, out: Path) -> Steps:
         scores.append(score(job, spec.score))
         trial.report(statistics.mean(scores), step=len(scores))
     study.tell(trial, statistics.mean(scores))
-    say(f"{name}: {statistics.mean(scores):.1f}: {words.describe(setting)}")
+    say(f"{name}: {rounded(statistics.mean(scores))}: {words.describe(setting)}")
 
 
 def run_trials(trials: Iterator[Steps], at_once: int) -> int:

@@ -250,6 +250,12 @@ def test_variants_are_compared_where_they_are_evaluated(here):
     assert len(set(column("summary", "env"))) == 2 and set(column("curves", "kind")) == {"training"}
 
 
+def test_small_returns_keep_their_digits(here):
+    write_run(here / "runs/a", 1.234e-4)
+    run()
+    assert "| ppo | 1 | 100 | 0.000123 |" in markdown()
+
+
 def test_sampled_and_greedy_scores_are_not_averaged(here):
     write_run(here / "runs/a", 1, eval_stochastic=False)
     write_run(here / "runs/b", 5, eval_stochastic=True, seed=2)
