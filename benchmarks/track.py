@@ -152,13 +152,15 @@ class Tracker:
                 reinit="create_new",
                 settings=wandb.Settings(quiet=True, **NOT_RECORDED),
             )
+            # The session's own `step` is 0 until it has logged, even if it is resumed.
+            resumed = self.session.resumed and not self.session.offline
+            uploaded = wandb.Api().run(self.session.path).lastHistoryStep + 1 if resumed else 0
         except wandb.Error as error:
             raise RunFailed(f"W&B did not take {self.folder}: {error}") from error
         if self.session.offline:
             self.next_step = max(self.next_step, logged)
             return
-        self.session.log({}, commit=False)  # until its first call, `step` is 0 even for a resumed run
-        self.next_step = max(self.next_step, self.session.step)  # where the server has got to
+        self.next_step = max(self.next_step, uploaded)
         self.note = self.note._replace(online=self.next_step)
         fix = "give them to wandb sync, or delete them"
         require(logged <= self.next_step, f"{self.path.parent} has offline runs that W&B lacks: {fix}")

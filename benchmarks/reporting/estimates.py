@@ -19,23 +19,25 @@ def iqm(scores: Array, axis: int) -> Any:
     return np.sort(scores, axis).take(range(count // 4, count - count // 4), axis).mean(axis)
 
 
-def pairs_won(ours: Array, theirs: Array, our_counts: Array, their_counts: Array) -> Array:
-    """The share of pairs in which ours is higher, for each row of counts of the two sorted samples' seeds."""
-    lowest = np.pad(their_counts.cumsum(1), ((0, 0), (1, 0)))  # [rows, k]: the count of their k lowest
-    below, up_to = (lowest[:, np.searchsorted(theirs, ours, side)] for side in ("left", "right"))
-    return np.asarray(np.einsum("rs,rs->r", our_counts, below + up_to) / (2 * len(ours) * len(theirs)))
+def ranks(ours: Array, theirs: Array) -> tuple[Array, Array]:
+    """For each of our scores, how many of theirs are lower, and how many are no higher."""
+    ordered = np.sort(theirs)
+    return ordered.searchsorted(ours, "left"), ordered.searchsorted(ours, "right")
 
 
 def beats(ours: Array, theirs: Array) -> float:
     """The probability that a seed of ours scores more than a seed of theirs. A tie counts as half."""
-    once = np.ones((1, len(ours))), np.ones((1, len(theirs)))
-    return float(pairs_won(np.sort(ours), np.sort(theirs), *once)[0])
+    lower, no_higher = ranks(ours, theirs)
+    return float((lower + no_higher).sum() / (2 * len(ours) * len(theirs)))
 
 
-@functools.lru_cache(maxsize=8)
-def resampled_counts(seeds: int, resamples: int, stream: int) -> Array:
-    """[resamples, seeds]: how often each seed is drawn."""
-    return np.random.default_rng(stream).multinomial(seeds, np.full(seeds, 1 / seeds), resamples)
+@functools.lru_cache(maxsize=4)
+def shared_draws(ours: int, theirs: int, resamples: int, batch: int) -> tuple[Array, Array]:
+    """For samples of these sizes: how often each of our seeds is drawn, and how often their lowest k are."""
+    rng = np.random.default_rng(batch)
+    our_counts, their_counts = (rng.multinomial(n, np.full(n, 1 / n), resamples).T for n in (ours, theirs))
+    lowest = np.pad(their_counts.cumsum(0), ((1, 0), (0, 0)))
+    return our_counts.astype(np.float32, "C"), lowest.astype(np.float32, "C")  # [seeds, resamples]
 
 
 def estimate_beats(ours: Array, theirs: Array) -> tuple[float, float, float]:
@@ -43,15 +45,13 @@ def estimate_beats(ours: Array, theirs: Array) -> tuple[float, float, float]:
     seeds = min(len(ours), len(theirs))
     if seeds < 2:
         return beats(ours, theirs) if seeds else math.nan, math.nan, math.nan
-    values = []
-    for number, count in enumerate(batches(len(ours) + len(theirs))):
-        counts = (
-            resampled_counts(len(ours), count, 2 * number),
-            resampled_counts(len(theirs), count, 2 * number + 1),
-        )
-        values.append(pairs_won(np.sort(ours), np.sort(theirs), *counts))
-    low, high = np.percentile(np.concatenate(values), [2.5, 97.5])
-    return beats(ours, theirs), low, high
+    lower, no_higher = ranks(np.sort(ours), theirs)
+    wins = []
+    for batch, count in enumerate(batches(len(ours) + len(theirs))):
+        our_counts, lowest = shared_draws(len(ours), len(theirs), count, batch)
+        wins.append(np.einsum("sr,sr->r", our_counts, lowest[lower] + lowest[no_higher]) / 2)
+    ordered = np.sort(np.concatenate(wins)).astype(float) / (len(ours) * len(theirs))
+    return beats(ours, theirs), ordered[RESAMPLES // 40], ordered[-1 - RESAMPLES // 40]
 
 
 def batches(numbers_in_a_resample: int) -> list[int]:

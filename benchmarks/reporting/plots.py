@@ -85,7 +85,6 @@ def draw_curves(axes: Axes, variants: list[Variant], numbers: dict[str, int]) ->
         if curve.shows_returns and variant.target is not None:
             axes.axhline(variant.target, color="grey", linestyle=":", linewidth=1)
     scale_steps(axes, [variant.curve.steps[-1] for variant in variants if variant.curve])
-    axes.tick_params(labelleft=True)
     axes.grid(alpha=0.25)
     return legend
 
@@ -121,9 +120,12 @@ def draw(task: str, variants: list[Variant], path: Path) -> None:
     figure, legend_height = Figure(layout="constrained"), 0.0
     figure.suptitle(wrap(task, 50 * columns))
     for index in range(panels):
-        axes = figure.add_subplot(rows, columns, index + 1, sharey=figure.axes[0] if index else None)
+        axes = figure.add_subplot(rows, columns, index + 1)
         share = variants[index * len(variants) // panels : (index + 1) * len(variants) // panels]
         legend_height = max(legend_height, draw_panel(axes, share))
+    lows, highs = zip(*(axes.get_ylim() for axes in figure.axes), strict=True)
+    for axes in figure.axes:  # as `sharey` would, but its cost is the square of the panels' number
+        axes.set_ylim(min(lows), max(highs))
     figure.set_size_inches(6 * columns, (3.8 + legend_height) * rows)
     save(figure, path)
 

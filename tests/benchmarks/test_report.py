@@ -341,9 +341,20 @@ def test_names_stay_text(here, monkeypatch):
     assert len(list(here.rglob("*.png"))) == len(list(here.glob("report/*.png"))) == 1
 
 
+def test_ten_times_the_variants_need_only_ten_times_the_random_draws(here, monkeypatch):
+    generators, counts = mock.Mock(wraps=np.random.default_rng), []
+    monkeypatch.setattr(np.random, "default_rng", generators)
+    for size in (2, 20):
+        for number in range(size):
+            write_seeds(here / f"{size}/{number}", [number, 2.5], lr=number)
+        run(f"{size}")
+        counts.append(generators.call_count - sum(counts))
+    assert len(column("pairs", "beats")) == 190 and 0 < counts[1] <= 10 * counts[0]
+
+
 def test_many_variants_are_spread_over_panels(here):
     for number in range(5):
-        write_seeds(here / f"runs/{number}", [1, 2], algo=f"_{number}")
+        write_seeds(here / f"runs/{number}", [1, 2 + number], algo=f"_{number}")
     with mock.patch.object(plots.Figure, "savefig", autospec=True) as save:
         draw("Task-v0", grouping.group(grouping.find_runs([here]))["Task-v0"], here / "a.png")
     panels = save.call_args.args[0].axes
@@ -352,6 +363,7 @@ def test_many_variants_are_spread_over_panels(here):
         ["_2", "_3", "_4"],
     ]
     assert [len(axes.collections) for axes in panels] == [2, 3]  # the bands
+    assert panels[0].get_ylim() == panels[1].get_ylim()
 
 
 @pytest.mark.parametrize(("steps", "scale"), [(1500, "linear"), (1600, "log")])

@@ -25,6 +25,10 @@ class Server(ThreadingHTTPServer):
         if "RunResumeStatus" in text:
             rows = self.history.get(variables["name"])
             return {"model": {"bucket": None if rows is None else status(rows)}}
+        if "query Run(" in text or "RunHistoryKeys" in text:
+            steps = [row["_step"] for row in self.history[variables["name"]]]
+            run = {"state": "running", "historyKeys": {"lastStep": max(steps, default=-1)}}
+            return {"project": {"run": run | {"id": variables["name"], "name": variables["name"]}}}
         if "UpsertBucket" in text:
             name = variables["name"] or variables["id"]
             project = {"name": "test", "entity": {"name": "me"}}
