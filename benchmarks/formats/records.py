@@ -16,6 +16,7 @@ from plainrun.errors import BadInput, require
 from plainrun.files import require_format, write_atomically
 
 from . import run_files, starts, suite, words
+from .checks import is_number
 from .runs import Run
 
 FORMAT = 1
@@ -81,6 +82,9 @@ def read(path: Path) -> Run:
             logs = as_log(record["episodes"]), as_log(record["evaluations"])
             started = [starts.from_json(start) for start in record["starts"]]
             scores = {name: record["scores"][name] for name in suite.PROTOCOLS}
+            run_files.check(
+                all(is_number(score or 0) for score in scores.values()), "a score is not a number"
+            )
             scores = {name: math.nan if score is None else float(score) for name, score in scores.items()}
         except (KeyError, TypeError) as error:
             raise ValueError(f"a part is missing, or of the wrong kind: {error}") from error

@@ -164,7 +164,7 @@ def read_run(folder: Path) -> Run:
     if run.result:
         with reading(folder / "episodes.csv"):
             check_episodes_end(folder, run)
-    if run.result.get("eval_return_mean") is not None and len(run.evaluations):
+    if run.result.get("eval_return_mean") is not None and (folder / "eval.csv").exists():
         with reading(folder / "eval.csv"):
             check_end(last_step(run.evaluations), run.steps)  # a run evaluates at its last step
     return run

@@ -21,8 +21,8 @@ def write_run(folder, final, algo="ppo", source="a" * 64, episodes=None, evaluat
     config = {"format": FORMAT, "algo": algo, "args": args, "source_hash": source}
     (folder / "config.json").write_text(json.dumps(config))
     logs = {"episodes": [(50, 0), (100, final or 0)] if episodes is None else episodes, "eval": evaluations}
-    for name, header in HEADERS.items():
-        lines = [header, *(f"{step},{value},0,0" for step, value in logs[name])]
+    for name in logs if evaluations else ["episodes"]:
+        lines = [HEADERS[name], *(f"{step},{value},0,0" for step, value in logs[name])]
         (folder / f"{name}.csv").write_text("\n".join(lines) + "\n")
     if final is not None:
         result = {"steps": 100, "train_seconds": 2.0, "eval_return_mean": final}

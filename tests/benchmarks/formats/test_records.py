@@ -81,6 +81,7 @@ def test_only_a_sweeps_finished_run_is_recorded():
         ({"format": 99}, "upgrade plainrl"),
         ({"scores": {}}, "a part is missing"),
         ({"episodes": [[1, None]]}, "other than numbers"),
+        ({"scores": {"final": float("inf"), "last100": 1, "best": 1}}, "not a number"),
         ({"episodes": [1, 2]}, "damaged"),
         ({"result": {}}, "steps is not a number"),
         ({"config": []}, "not written by plainrl"),

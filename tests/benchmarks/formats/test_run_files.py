@@ -113,6 +113,12 @@ def test_a_log_that_ends_long_before_its_run_is_named(tmp_path, name, witness):
         run_files.read_run(run)
 
 
+def test_a_scored_run_whose_evaluations_are_all_gone_is_named(folder):
+    (folder / "eval.csv").write_text("step,return_mean\n")
+    with pytest.raises(common.BadInput, match=r"eval\.csv.*it ends at step 0"):
+        run_files.read_run(folder)
+
+
 def test_a_long_last_episode_is_no_damage(tmp_path, monkeypatch):
     step = tiny_envs.Walk.step
 
