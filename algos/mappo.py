@@ -37,11 +37,11 @@ else:
 class Args(common.RunArgs):
     env: common.EnvSource = "mpe2.simple_speaker_listener_v4:parallel_env"  # a team's module:name, or its id
     total_steps: common.Size = 100_000  # environment steps, summed over all copies
-    num_envs: common.Size = 16  # copies of the environment
-    rollout_steps: common.Size = 128  # steps of each copy in a rollout
-    epochs: common.Size = 10  # passes over each rollout
-    batch_size: common.Size = 256  # samples in one gradient step
-    hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    num_envs: common.Size = 32  # copies of the environment
+    rollout_steps: common.Size = 64  # steps of each copy in a rollout
+    epochs: common.Size = 6  # passes over each rollout
+    batch_size: common.Size = 1024  # samples in one gradient step
+    hidden: common.Sizes = (128, 128)  # widths of the hidden layers
     central_critic: bool = True  # let the critic see the global state; without it, this is IPPO
     initial_std: common.Positive = 1.0  # a Gaussian policy's first spread, where actions span -1 to 1
     lr: common.NonNegative = 2e-3  # learning rate
@@ -49,11 +49,11 @@ class Args(common.RunArgs):
     optimizer: common.OptimizerName = "adam"  # the update rule; the paper's is Adam
     optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON for the optimiser, such as momentum
     gamma: common.Fraction = 0.99  # discount
-    gae_lambda: common.Fraction = 0.95  # 0 for one-step advantages, 1 for Monte Carlo
+    gae_lambda: common.Fraction = 0.8  # 0 for one-step advantages, 1 for Monte Carlo
     clip: common.Positive = 0.2  # eps, how far the probability ratio may move from 1
     value_clip: common.NonNegative = 0.0  # how far a value may move in one update; 0 for no limit
     value_coef: common.NonNegative = 0.5  # weight of the value loss
-    entropy_coef: common.NonNegative = 0.0  # weight of the entropy bonus
+    entropy_coef: common.NonNegative = 0.01  # weight of the entropy bonus
     max_grad_norm: common.Positive = 0.5  # longer gradients are scaled down to this norm
     normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum

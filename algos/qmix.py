@@ -37,28 +37,28 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: common.EnvSource = "mpe2.simple_speaker_listener_v4:parallel_env"  # a team's module:name, or its id
-    total_steps: common.Size = 50_000  # environment steps, summed over all copies
-    num_envs: common.Size = 8  # copies of the environment
+    total_steps: common.Size = 100_000  # environment steps, summed over all copies
+    num_envs: common.Size = 16  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 1_000  # steps before the first update
-    train_every: common.Size = 4  # steps between rounds of learning
+    train_every: common.Size = 16  # steps between rounds of learning
     gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     mixer: bool = True  # mix the agents' values by a network; without it they are summed, which is VDN
     mixer_size: common.Size = 32  # width of the mixer's hidden layer; the hypernetworks' are twice as wide
-    lr: common.NonNegative = 4e-3  # learning rate
+    lr: common.NonNegative = 2e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     optimizer: common.OptimizerName = "adam"  # the update rule; the paper's is RMSprop
     optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON for the optimiser, such as momentum
     gamma: common.Fraction = 0.99  # discount
-    target_every: common.Size = 100  # steps between updates of the target network
+    target_every: common.Size = 500  # steps between updates of the target network
     tau: common.Fraction = 1.0  # how far each update moves the target network; 1 copies the weights
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
-    epsilon_end: common.Fraction = 0.02  # chance of a random action once that has finished falling
+    epsilon_end: common.Fraction = 0.05  # chance of a random action once that has finished falling
     exploration_fraction: common.Fraction = 0.2  # share of the run over which epsilon falls
     double_q: bool = True  # the online network picks the next action (van Hasselt et al., 2016)
-    n_step: common.Size = 2  # rewards in a target before it bootstraps
+    n_step: common.Size = 3  # rewards in a target before it bootstraps
     max_grad_norm: common.Positive = 10.0  # longer gradients are scaled down to this norm
     normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
