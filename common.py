@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from plainrun.arrays import Array, as_float
+from plainrun.arrays import Array
 from plainrun.cameras import Camera
 from plainrun.datasets import Dataset, split_by_episode
 from plainrun.environments import make_env
 from plainrun.errors import BadInput, RunFailed, clear_errors, require, say
-from plainrun.files import read_checkpoint, write_atomically
+from plainrun.files import read_checkpoint
 from plainrun.flag_types import (
     Count,
     EnvSource,
@@ -31,11 +31,13 @@ from plainrun.flag_types import (
     Sizes,
 )
 from plainrun.flags import RunArgs, parse
+from plainrun.goals import Goals
 from plainrun.images import ScalePixels, in_pieces, trunk
 from plainrun.machine import require_memory
 from plainrun.masks import ActionMask
 from plainrun.optimizers import OptimizerName, make_optimizer
 from plainrun.policies import LONGEST_EPISODE, Policy, load_policy
+from plainrun.range_test import find_lr
 from plainrun.run import Run
 from plainrun.spaces import Spaces
 from plainrun.state import as_tensor
@@ -46,7 +48,7 @@ __all__ = [  # noqa: RUF022
     "Dataset", "split_by_episode", "make_optimizer", "OptimizerName", "Array", "LONGEST_EPISODE",
     "Count", "EnvSource", "Fraction", "Json", "Location", "NonNegative", "Positive", "Real", "Size", "Sizes",
     "BadInput", "RunFailed", "clear_errors", "require", "require_memory", "say",
-    "as_float", "as_tensor", "read_checkpoint", "write_atomically",
+    "Goals", "find_lr", "read_checkpoint",
 ]  # fmt: skip
 
 T = TypeVar("T")

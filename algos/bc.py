@@ -16,15 +16,13 @@ There is no environment loop, so in every flag a step is one sample trained on, 
 """
 
 import copy
-import importlib.util
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -48,24 +46,24 @@ class Args(common.RunArgs):
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     dropout: common.Fraction = 0.0  # chance of dropping each hidden unit in training
     lr: common.NonNegative = 2e-3  # learning rate
-    weight_decay: common.NonNegative = 0.0  # L2 penalty
-    head_lr: common.NonNegative | None = None  # the last layer's, if not the trunk's
-    head_weight_decay: common.NonNegative | None = None  # likewise
+    weight_decay: common.NonNegative = 0.0  # L2 penalty on the weights
+    head_lr: common.NonNegative | None = None  # the last layer's learning rate; None is --lr
+    head_weight_decay: common.NonNegative | None = None  # the last layer's L2 penalty; None is --weight-decay
     optimizer: common.OptimizerName = "adam"  # the update rule
-    optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON: momentum, betas, eps and so on
+    optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON for the optimiser, such as momentum
     validation_fraction: common.Fraction = 0.1  # share of episodes held out; 0 watches the training loss
     patience: common.Count = 10  # stop after this many epochs without improvement; 0 never does
     min_improvement: common.NonNegative = 1e-4  # a smaller fall in the validation loss does not count
     balance: bool = False  # weight each discrete action by the inverse of its count
     normalize_obs: bool = True  # standardise observations by the training part's moments
-    init: common.Location = None  # an earlier clone to fine-tune, whose normaliser is kept
-    freeze_trunk: bool = False  # fine-tune only its last layer
+    init: common.Location = None  # an earlier clone to fine-tune
+    freeze_trunk: bool = False  # with --init, fine-tune only the last layer
     lr_find: bool = False  # train nothing: try rising rates, draw their losses and suggest one
-    lr_find_min: common.Positive = 1e-5  # the first rate
-    lr_find_max: common.Positive = 10.0  # the last
-    lr_find_scale: Literal["log", "linear"] = "log"  # how the rates between are spaced
-    lr_find_batches: common.Size = 200  # how many there are
-    lr_find_chart: common.Location = "lr_find.png"  # where the picture goes
+    lr_find_min: common.Positive = 1e-5  # the first rate that --lr-find tries
+    lr_find_max: common.Positive = 10.0  # the last rate that --lr-find tries
+    lr_find_scale: Literal["log", "linear"] = "log"  # how --lr-find spaces its rates
+    lr_find_batches: common.Size = 200  # how many rates --lr-find tries, each on one batch
+    lr_find_chart: common.Location = "lr_find.png"  # where --lr-find saves its picture
 
 
 class Actor(nn.Module):
@@ -104,7 +102,7 @@ def mean_loss(actor: Actor, data: dict[str, Tensor], rows: Tensor, batch_size: i
     return total / float(data["weights"][rows].sum())
 
 
-def sample_weights(data: dict[str, Tensor], training: Tensor, choices: int, balance: bool) -> Tensor:
+def row_weights(data: dict[str, Tensor], training: Tensor, choices: int, balance: bool) -> Tensor:
     """Every row's weight, scaled to a mean of 1 over the training part."""
     weights = data.get("weights", torch.ones(len(data["actions"])))
     if balance:
@@ -140,60 +138,16 @@ def learn(actor: Actor, optimizer: torch.optim.Optimizer, data: dict[str, Tensor
     return loss.item()
 
 
-def range_test(loss_at: Callable[[float], float], rates: list[float]) -> list[float]:
-    """The smoothed loss after a step at each rate in turn, until it diverges."""
-    losses: list[float] = []
-    average = 0.0
-    for count, rate in enumerate(rates, 1):
-        average = 0.9 * average + 0.1 * loss_at(rate)
-        loss = average / (1 - 0.9**count)  # as the average started at 0
-        lowest = min(losses, default=loss)
-        # A margin, not a multiple of the lowest loss, which would be below it if that is negative.
-        if not math.isfinite(loss) or (losses and loss > lowest + 3 * max(abs(lowest), abs(losses[0]))):
-            break
-        losses.append(loss)
-    return losses
+def fit_normalizer(normalizer: common.Normalizer, batches: Iterable[Tensor], inherited: bool) -> None:
+    """One that came with --init is kept, unless these observations would saturate it."""
+    for obs in batches:
+        if not inherited or normalizer(obs).abs().mean(0).max() > 5:
+            normalizer.update(obs)
 
 
-def find_lr(
-    actor: Actor, optimizer: torch.optim.Optimizer, data: dict[str, Tensor], training: Tensor, args: Args
-) -> Path:
-    first, last, chart = args.lr_find_min, args.lr_find_max, Path(args.lr_find_chart or "")
-    common.require(first < last < math.inf, "--lr-find-max must be finite, and above --lr-find-min")
-    common.require(
-        chart.suffix == ".png" and chart.parent.is_dir(), "--lr-find-chart must be FOLDER/NAME.png"
-    )
-    common.require(importlib.util.find_spec("matplotlib"), '--lr-find needs an extra: pip install ".[plot]"')
-    from matplotlib.figure import Figure
-
-    def loss_at(rate: float) -> float:
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        return learn(actor, optimizer, data, training[torch.randint(len(training), (args.batch_size,))])
-
-    rates = (np.geomspace if args.lr_find_scale == "log" else np.linspace)(first, last, args.lr_find_batches)
-    losses = range_test(loss_at, rates.tolist())
-    common.require(losses, "the very first loss is not finite: check the scale of the data")
-    suggestion = rates[np.argmin(losses)] / 10  # the lowest loss comes just before the rate is too high
-    figure = Figure(layout="constrained")
-    axes = figure.add_subplot(xscale=args.lr_find_scale, xlabel="learning rate", ylabel="smoothed loss")
-    axes.plot(rates[: len(losses)], losses)
-    axes.axvline(suggestion, color="grey", linestyle=":")
-    common.write_atomically(chart, lambda file: figure.savefig(file, format="png"))
-    print(f"Suggested: --lr {suggestion:.2g}\nSaved the curve in {chart}")
-    return chart
-
-
-def start_from(actor: Actor, earlier: str | Path) -> None:
-    saved = common.read_checkpoint(earlier)
-    common.require(
-        saved["spaces"] == actor.spaces.description, f"--init {earlier} has other spaces than --env"
-    )
-    try:
-        actor.load_state_dict(saved["policy"])
-    except RuntimeError as error:
-        fix = "give a run of bc.py, and repeat its --hidden and --normalize-obs"
-        raise common.BadInput(f"--init {earlier} has another network: {fix}") from error
+def draw(rows: Tensor, count: int) -> Tensor:
+    """With replacement."""
+    return rows[torch.randint(len(rows), (count,))]
 
 
 def train(args: Args) -> Path:
@@ -203,21 +157,17 @@ def train(args: Args) -> Path:
     common.require(args.init or not args.freeze_trunk, "--freeze-trunk needs --init")
     run = common.Run(args, __file__, actions=["Discrete", "Box", "unbounded Box"], offline=True)
     common.require(not (args.balance and run.spaces.continuous), "--balance needs Discrete actions")
-    data = common.Dataset(
-        str(args.data), run.spaces, ["observations", "actions"], ["weights"], env=args.env_name
-    )
+    data = common.Dataset.for_run(run, ["observations", "actions"], optional=["weights"])
     data.pop("next_observations", None)
     training, validation = common.split_by_episode(data["ended"], args.validation_fraction)
-    weights = data["weights"] = sample_weights(data, training, run.spaces.action_size, args.balance)
+    weights = data["weights"] = row_weights(data, training, run.spaces.action_size, args.balance)
     usable = all(weights[rows].sum() > 0 for rows in (training, validation))
     common.require(usable, f"{args.data}: 'weights' are all 0 in the training or the validation episodes")
 
     actor = Actor(run.spaces, args).to(run.device)
-    if not args.init:
-        for rows in training.split(4096):
-            actor.normalizer.update(run.spaces.expand(data["observations"][rows].to(run.device)))
-    elif args.lr_find or not run.folder.resuming:  # a resumed run has the weights already
-        start_from(actor, args.init)
+    run.start_from(args.init, {"best_actor": actor}, policy=actor)
+    batches = (run.spaces.expand(data["observations"][rows].to(run.device)) for rows in training.split(4096))
+    fit_normalizer(actor.normalizer, batches, inherited=bool(args.init))
     actor.trunk.requires_grad_(not args.freeze_trunk)
     head = {"params": actor.head.parameters(), "lr": args.head_lr, "weight_decay": args.head_weight_decay}
     groups = [{"params": actor.trunk.parameters()}, {key: v for key, v in head.items() if v is not None}]
@@ -226,7 +176,9 @@ def train(args: Args) -> Path:
     )
     if args.lr_find:
         with run.cleanup:
-            return find_lr(actor, optimizer, data, training, args)
+            return common.find_lr(
+                lambda: learn(actor, optimizer, data, draw(training, args.batch_size)), optimizer, args
+            )
     best_actor, patience = copy.deepcopy(actor), Patience(args.min_improvement)
     epoch_size = args.epoch_batches * args.batch_size or len(training)
     state = {
@@ -239,12 +191,8 @@ def train(args: Args) -> Path:
 
     # Resumes `state` if the folder has a checkpoint; then logs, saves and evaluates between iterations.
     for _ in run.iterations(state, policy=best_actor):
-        if args.epoch_batches:
-            order = torch.randint(len(training), (epoch_size,))
-        else:
-            order = torch.randperm(epoch_size)
-        batches = training[order].split(args.batch_size)
-        total = sum(len(rows) * learn(actor, optimizer, data, rows) for rows in batches)
+        order = draw(training, epoch_size) if args.epoch_batches else training[torch.randperm(epoch_size)]
+        total = sum(len(rows) * learn(actor, optimizer, data, rows) for rows in order.split(args.batch_size))
         run.step += epoch_size
 
         validation_loss = mean_loss(actor, data, validation)

@@ -12,18 +12,23 @@ Learning Method"
     python algos/fqi.py --env CartPole-v1
     python algos/fqi.py --env CartPole-v1 --data transitions.npz
 
-With --data nothing is collected, but each iteration still counts as --rollout-steps steps in every flag.
+With --data nothing is collected, but each iteration still counts as --rollout-steps steps in every flag. Nor
+can a wrong value ever be put right by trying its action. So a second network learns how likely the data's own
+policy was to take each action, and the maximum leaves out those that it hardly took, as in Fujimoto et al.,
+2019, "Benchmarking Batch Deep Reinforcement Learning Algorithms".
 
-Departures from the paper: SiLU units; Adam on minibatches in place of Rprop; early stopping; one output for
-each action; the rate is annealed; observations are normalised; a time limit bootstraps.
+Departures from the paper: that limit; SiLU units; Adam on minibatches in place of Rprop; early stopping; one
+output for each action; the rate is annealed; observations and rewards are normalised; a time limit
+bootstraps.
 """
 
 import copy
+import itertools
 import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -53,28 +58,50 @@ class Args(common.RunArgs):
     reinitialize: bool = False  # fit each iteration from new weights; raise --epochs, use --no-anneal-lr
     normalize_obs: bool = True  # standardise observations by the training part's moments
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
-    epsilon_end: common.Fraction = 0.02  # and once it has fallen
-    exploration_fraction: common.Fraction = 0.5  # share of the run over which it falls
+    epsilon_end: common.Fraction = 0.02  # chance of a random action once that has finished falling
+    exploration_fraction: common.Fraction = 0.5  # share of the run over which epsilon falls
+    normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
+    action_mask: bool = True  # if the environment offers a mask, take only the actions that it allows
+    min_support: common.Fraction = 0.05  # with --data, drop actions this much less likely than the likeliest
+    support_steps: common.Size = 1_000  # with --data, gradient steps to learn how likely each action was
+
+
+def mask_illegal(scores: Tensor, obs: Tensor, spaces: common.Spaces) -> Tensor:
+    """Logits or values, those of illegal actions too low to be chosen. Infinity would give 0 * inf = NaN."""
+    return scores.masked_fill(spaces.part(obs, "action_mask") == 0, -1e30) if spaces.masked else scores
+
+
+def network(spaces: common.Spaces, hidden: tuple[int, ...]) -> nn.Sequential:
+    """Small and smooth: greedy actions hang on tiny differences in Q, which a ragged fit would drown."""
+    layers: list[Any] = []
+    for inputs, outputs in itertools.pairwise([spaces.obs_size, *hidden, spaces.action_size]):
+        layers += [nn.Linear(inputs, outputs), nn.SiLU()]
+    if spaces.masked:  # data without masks would leave these weights as they start
+        layers[0].weight.detach()[:, spaces.columns["action_mask"]] = 0
+    return nn.Sequential(*layers[:-1])
 
 
 class QNetwork(nn.Module):
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
-        self.spaces, self.num_actions = spaces, spaces.action_size
+        self.spaces, self.min_support = spaces, args.min_support if args.data else 0
         self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
-        layers: list[nn.Module] = []
-        inputs = spaces.obs_size
-        # Small and smooth: greedy actions hang on tiny differences in Q, which a ragged fit would drown.
-        for width in args.hidden:
-            layers += [nn.Linear(inputs, width), nn.SiLU()]
-            inputs = width
-        self.net = nn.Sequential(*layers, nn.Linear(inputs, self.num_actions))
+        self.net = network(spaces, args.hidden)
+        self.behaviour = copy.deepcopy(self.net)  # the logits of the policy that made the data
+
+    def inputs(self, obs: Tensor) -> Tensor:
+        normalized: Tensor = self.normalizer(self.spaces.expand(obs))
+        return normalized
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The value of each action, [batch, actions]."""
-        output: Tensor = self.net(self.normalizer(self.spaces.expand(obs)))
-        return output
+        """The value of each action, [batch, actions]. One that is illegal or unsupported is never best."""
+        inputs = self.inputs(obs)
+        q = mask_illegal(self.net(inputs), obs, self.spaces)
+        if not self.min_support:
+            return q
+        logits = mask_illegal(self.behaviour(inputs), obs, self.spaces)
+        return q.masked_fill(logits - logits.amax(-1, keepdim=True) < math.log(self.min_support), -1e30)
 
     def best_action(self, obs: Tensor) -> Tensor:
         return self.forward(obs).argmax(-1)
@@ -87,9 +114,10 @@ def epsilon_at(progress: float, args: Args) -> float:
 
 @torch.inference_mode()
 def epsilon_greedy(q_network: QNetwork, obs: Tensor, epsilon: float) -> Tensor:
-    greedy = q_network.best_action(obs)
+    lottery = torch.rand(len(obs), q_network.spaces.action_size, device=obs.device)
+    random_action = mask_illegal(lottery, obs, q_network.spaces).argmax(-1)
     explore = torch.rand(len(obs), device=obs.device) < epsilon
-    return torch.where(explore, torch.randint_like(greedy, q_network.num_actions), greedy)
+    return torch.where(explore, random_action, q_network.best_action(obs))
 
 
 def extend(data: dict[str, Tensor], rollout: common.Transition[Tensor]) -> None:
@@ -100,10 +128,22 @@ def extend(data: dict[str, Tensor], rollout: common.Transition[Tensor]) -> None:
 
 
 @torch.no_grad()
-def td_targets(q_network: QNetwork, data: dict[str, Tensor], gamma: float) -> Tensor:
-    """One for each row of the batch."""
+def td_targets(q_network: QNetwork, data: dict[str, Tensor], gamma: float, unit: float) -> Tensor:
+    """One for each row of the batch, in this unit of reward."""
     next_q = torch.cat([q_network(obs).amax(-1) for obs in data["next_observations"].split(4096)])
-    return data["rewards"] + gamma * next_q * ~data["terminals"]
+    return data["rewards"] / unit + gamma * next_q * ~data["terminals"]
+
+
+def fit_behaviour(q_network: QNetwork, data: dict[str, Tensor], args: Args) -> None:
+    """Clone the policy that made the data."""
+    q_network.behaviour.load_state_dict(network(q_network.spaces, args.hidden).state_dict())
+    optimizer = torch.optim.Adam(q_network.behaviour.parameters(), lr=args.lr, fused=True)
+    for _ in range(args.support_steps):
+        rows = torch.randint(len(data["actions"]), (args.batch_size,))
+        logits = q_network.behaviour(q_network.inputs(data["observations"][rows]))
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(logits, data["actions"][rows]).backward()
+        optimizer.step()
 
 
 @dataclass
@@ -135,8 +175,8 @@ def fit(
     """Leave the network as it was after its best epoch, and return that epoch's validation loss."""
 
     def squared_errors(rows: Tensor) -> Tensor:
-        q: Tensor = q_network(data["observations"][rows]).gather(-1, data["actions"][rows, None]).squeeze(-1)
-        return (q - targets[rows]).square()
+        q: Tensor = q_network.net(q_network.inputs(data["observations"][rows]))
+        return (q.gather(-1, data["actions"][rows, None]).squeeze(-1) - targets[rows]).square()
 
     (training, validation), patience = split, Patience(args.min_improvement)
     best_weights = q_network.state_dict()
@@ -157,18 +197,25 @@ def fit(
 
 def train(args: Args) -> Path:
     common.require(args.validation_fraction <= 0.5, "--validation-fraction must be at most 0.5")
-    run = common.Run(args, __file__, actions=["Discrete"])
+    run = common.Run(args, __file__, actions=["Discrete"], masked=args.action_mask)
     run.require_room_for(args.rollout_steps)
-    envs = common.Envs(run, reward_scale=args.reward_scale)
     data: dict[str, Tensor] = {}
     if args.data:
         required = ["observations", "actions", "rewards", "next_observations", "terminals"]
-        data = common.Dataset(args.data, run.spaces, required, env=args.env_name)
+        data = common.Dataset.for_run(run, required)
         data["rewards"] *= args.reward_scale
         data.update({name: tensor.to(run.device) for name, tensor in data.items()})
+    envs = common.Envs(run, reward_scale=args.reward_scale)
+    reward_size = common.RewardSize(args.normalize_reward)
     q_network = QNetwork(run.spaces, args).to(run.device)
-    optimizer = torch.optim.Adam(q_network.parameters(), lr=args.lr, fused=True)
-    state = {"envs": envs, "data": data, "q_network": q_network, "optimizer": optimizer}
+    optimizer = torch.optim.Adam(q_network.net.parameters(), lr=args.lr, fused=True)
+    state = {
+        "envs": envs,
+        "data": data,
+        "reward_size": reward_size,
+        "q_network": q_network,
+        "optimizer": optimizer,
+    }
     run.start_from(args.init, state, policy=q_network)
 
     # Resumes `state` if the folder has a checkpoint; then logs, saves and evaluates between iterations.
@@ -186,12 +233,15 @@ def train(args: Args) -> Path:
             ]
             extend(data, common.stack(steps, run.device))
         training, validation = common.split_by_episode(data["ended"].cpu(), args.validation_fraction)
-        targets = td_targets(q_network, data, args.gamma)
+        reward_size.update(data["rewards"][rows_seen:].numpy(force=True))
+        targets = td_targets(q_network, data, args.gamma, reward_size.unit)
 
         for rows in filter(len, training[training >= rows_seen].split(4096)):
             q_network.normalizer.update(run.spaces.expand(data["observations"][rows]))
+        if q_network.min_support and not rows_seen:
+            fit_behaviour(q_network, data, args)
         if args.reinitialize:
-            q_network.net.load_state_dict(QNetwork(run.spaces, args).net.state_dict())
+            q_network.net.load_state_dict(network(run.spaces, args.hidden).state_dict())
             optimizer.state.clear()
         validation_loss = fit(q_network, optimizer, data, targets, (training, validation), args)
         run.log(validation_loss=validation_loss, target=targets, epsilon=epsilon)

@@ -14,22 +14,21 @@ Andrychowicz et al., 2017, "Hindsight Experience Replay", https://arxiv.org/abs/
     python algos/her.py --env panda_gym:PandaPush-v3 --preset fetch
 
 Departures from the paper: as in the authors' code, goals are drawn at replay rather than stored, and the
-penalty is on actions after their tanh; targets are not clipped; the target networks move at every update;
-the networks also see the achieved goal; a run starts with random actions. A transition stays terminal or not,
-whatever its goal. There is no --n-step, as the later actions of a window were aimed at the old goal.
+penalty is on actions after their tanh. Unlike there, targets are not clipped; the target networks move at
+every update; layers start as torch starts them; inputs are clipped at 10 spreads, not 5, and a spread has no
+floor of 0.01, which would assume their units; the networks also see the achieved goal; rewards are divided by
+their mean size; a run starts with random actions; reaching a new goal ends an episode if reaching a real one
+does. There is no --n-step, as the later actions of a window were aimed at the old goal.
 """
 
 import copy
-import itertools
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 if TYPE_CHECKING or __package__ != "plainrl.algos":  # a copy needs only `import common`
@@ -41,31 +40,30 @@ else:
 
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
-    env: common.EnvSource = (
-        "panda_gym:PandaReach-v3"  # a Gymnasium id, or module:name, with the goal interface
-    )
+    env: common.EnvSource = "panda_gym:PandaReach-v3"  # a Gymnasium id, or module:name, that has goals
     preset: Literal["fetch"] | None = None  # take the defaults from PRESETS, below
     total_steps: common.Size = 4_000  # environment steps, summed over all copies
     num_envs: common.Size = 1  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 500  # steps of random actions before the first update
     train_every: common.Size = 1  # steps between rounds of learning
-    gradient_steps: common.Size = 1  # updates in a round
+    gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 2e-3  # the actor's learning rate
-    critic_lr: common.NonNegative = 4e-3  # the critic's
+    critic_lr: common.NonNegative = 4e-3  # the critic's learning rate
     gamma: common.Fraction = 0.95  # discount
     tau: common.Fraction = 0.03  # how far the target networks move at each of their updates
     critic_weight_decay: common.NonNegative = 0.0  # L2 penalty on the critic's weights
-    noise: Literal["gaussian", "ou"] = "gaussian"  # independent at each step, or Ornstein-Uhlenbeck
-    noise_std: common.NonNegative = 0.1  # of each step's new noise, where actions span -1 to 1
+    noise: Literal["gaussian", "ou"] = "gaussian"  # exploration: independent, or Ornstein-Uhlenbeck
+    noise_std: common.NonNegative = 0.1  # spread of each step's new noise, where actions span -1 to 1
     ou_theta: common.Fraction = 0.15  # share of Ornstein-Uhlenbeck noise that fades at each step
     epsilon: common.Fraction = 0.2  # chance of a random action, in place of a noisy one
     action_penalty: common.NonNegative = 0.1  # weight of the mean squared action in the actor's loss
     relabel: bool = True  # replay with goals that were achieved; without it, this is DDPG
-    relabel_fraction: common.Fraction = 0.8  # chance that a replayed transition gets such a goal
+    relabel_fraction: common.Fraction = 0.8  # chance that a replayed transition gets an achieved goal
     normalize_obs: bool = True  # standardise observations and goals by their running moments
+    normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
 
 
@@ -73,7 +71,8 @@ Args.PRESETS = {
     "fetch": {  # one worker of the authors' code, whose targets move by 0.05 in 40 updates
         "total_steps": 1e6, "num_envs": 2, "learning_starts": 0, "train_every": 100, "gradient_steps": 40,
         "batch_size": 256, "hidden": (256, 256, 256), "lr": 1e-3, "critic_lr": 1e-3, "gamma": 0.98,
-        "tau": 1.3e-3, "noise_std": 0.2, "epsilon": 0.3, "action_penalty": 1, "eval_every": 1e4,
+        "tau": 1.3e-3, "noise_std": 0.2, "epsilon": 0.3, "action_penalty": 1, "normalize_reward": False,
+        "eval_every": 1e4,
     },
 }  # fmt: skip
 
@@ -111,46 +110,16 @@ class Critic(nn.Module):
         return q.squeeze(-1)
 
 
-class Hindsight:
-    """Gives replayed transitions other goals, through Gymnasium-Robotics' goal interface."""
-
-    def __init__(self, run: common.Run, args: Args) -> None:
-        self.spaces, self.fraction, self.reward_scale = run.spaces, args.relabel_fraction, args.reward_scale
-        parts = getattr(run.spaces.observation_space, "spaces", {}) if run.spaces.columns else {}
-        achieved, desired = parts.get("achieved_goal"), parts.get("desired_goal")
-        has_goals = isinstance(achieved, Box) and isinstance(desired, Box) and achieved.shape == desired.shape
-        needs = "a Dict observation whose achieved_goal and desired_goal are Boxes of one shape"
-        common.require(
-            has_goals, f"{args.env_name} has no goals: her.py needs {needs}.\nWithout any, use ddpg.py."
-        )
-        method = "compute_reward(achieved_goal, desired_goal, info)"
-        common.require(run.copies.first.has("compute_reward"), f"{args.env_name} has no method {method}")
-        self.compute_reward: Callable[..., Any] = lambda *goals: run.copies.first.call(
-            "compute_reward", goals, {}
-        )
-        self.goal_shape = parts["desired_goal"].shape
-
-    def reward(self, obs: Tensor) -> Tensor:
-        """The reward for arriving at each of these observations, [batch]."""
-        achieved = self.spaces.part(obs, "achieved_goal").reshape(-1, *self.goal_shape).numpy(force=True)
-        desired = self.spaces.part(obs, "desired_goal").reshape(-1, *self.goal_shape).numpy(force=True)
-        rule = "compute_reward must give one reward for each row of a batch of goals, and need no info"
-        try:
-            reward = self.compute_reward(achieved.copy(), desired.copy(), np.full(len(obs), {}))
-        except (TypeError, ValueError, LookupError) as error:
-            raise common.BadInput(f"{rule}, but it raised {error!r}") from error
-        common.require(np.shape(reward) == (len(obs),), f"{rule}, but it gave the shape {np.shape(reward)}")
-        return self.reward_scale * common.as_tensor("reward", reward).to(obs)
-
-    def relabel(self, batch: common.Batch, replay: common.Replay) -> None:
-        """Change the batch in place. A new goal was achieved by its own step or by one of those left."""
-        steps_ahead = np.random.randint(steps_left(replay, batch.indices) + 1)
-        future = replay.gather(batch.indices + steps_ahead * replay.num_envs)
-        chosen = torch.rand_like(batch.reward) < self.fraction
-        goal = self.spaces.part(future.next_obs, "achieved_goal")[chosen]
-        for obs in (batch.obs, batch.next_obs):
-            obs[chosen, self.spaces.columns["desired_goal"]] = goal
-        batch.reward[chosen] = self.reward(batch.next_obs)[chosen]
+def relabel(batch: common.Batch, replay: common.Replay, goals: common.Goals, fraction: float) -> None:
+    """Change the batch in place. A new goal was achieved by its own step, or a later one of its episode."""
+    chosen = np.flatnonzero(np.random.rand(len(batch.indices)) < fraction)
+    indices = batch.indices[chosen]
+    future = replay.gather(indices + np.random.randint(steps_left(replay, indices) + 1) * replay.num_envs)
+    goal = goals.achieved(future.next_obs)
+    terminated = replay.arrays["terminated"][indices % replay.slots]
+    reward, terminal = goals.outcome(batch.next_obs[chosen], goal, indices, terminated)
+    batch.obs[chosen, goals.desired] = batch.next_obs[chosen, goals.desired] = goal
+    batch.reward[chosen], batch.discount[chosen] = reward, replay.gamma * ~terminal
 
 
 def steps_left(replay: common.Replay, indices: common.Array) -> common.Array:
@@ -190,10 +159,10 @@ def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> 
 
 def train(args: Args) -> Path:
     run = common.Run(args, __file__, actions=["Box"])
-    hindsight = Hindsight(run, args)
     envs = common.Envs(run, args.num_envs, args.reward_scale)
-    hindsight.reward(envs.obs[[0] * args.batch_size])  # a trial, so that a refusal leaves no folder
     replay = common.Replay(run, args.buffer_size, args.num_envs, args.gamma)
+    goals = common.Goals(run, replay.capacity, args.reward_scale, args.relabel)
+    reward_size = common.RewardSize(args.normalize_reward)  # after relabelling: real ones may all be 0
     actor, critic = Actor(run.spaces, args).to(run.device), Critic(run.spaces, args).to(run.device)
     target_actor, target_critic = copy.deepcopy(actor), copy.deepcopy(critic)
     critic.normalizer = target_actor.normalizer = target_critic.normalizer = actor.normalizer
@@ -205,10 +174,11 @@ def train(args: Args) -> Path:
         critic.parameters(), lr=args.critic_lr, weight_decay=args.critic_weight_decay, fused=True
     )
     noise = torch.zeros(args.num_envs, run.spaces.action_size, device=run.device)
-    successes: list[float] = []  # of the latest 100 episodes
     state = {
         "envs": envs,
         "replay": replay,
+        "goals": goals,
+        "reward_size": reward_size,
         "actor": actor,
         "critic": critic,
         "target_actor": target_actor,
@@ -216,7 +186,6 @@ def train(args: Args) -> Path:
         "actor_optimizer": actor_optimizer,
         "critic_optimizer": critic_optimizer,
         "noise": noise,
-        "successes": successes,
     }
     run.start_from(args.init, state, policy=actor)
 
@@ -231,15 +200,14 @@ def train(args: Args) -> Path:
                 action = torch.where(explore, action, (actor(envs.obs) + noise).clamp(-1, 1))
         step = envs.step(action)
         replay.add(step)
-        for info in itertools.compress(envs.infos, step.ended):
-            if "is_success" in info:
-                successes[:] = [*successes[-99:], common.as_float(info["is_success"])]
-                run.log(success_rate=sum(successes) / len(successes))
+        goals.add(step, envs.infos)
 
         for _ in run.due(args.train_every, after=args.learning_starts, times=args.gradient_steps):
             batch = replay.sample(args.batch_size)
             if args.relabel:
-                hindsight.relabel(batch, replay)
+                relabel(batch, replay, goals, args.relabel_fraction)
+            reward_size.update(batch.reward.numpy(force=True))
+            batch.reward.div_(reward_size.unit)
             actor.normalizer.update(batch.obs)
             target = td_target(batch, target_actor, target_critic)
             q = critic(batch.obs, batch.action)

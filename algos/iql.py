@@ -18,12 +18,14 @@ https://arxiv.org/abs/2110.06169
 There is no environment loop, so in every flag a step is one update of each network.
 
 Departures from the paper: observations are normalised; layers start as torch starts them; the critics'
-losses are averaged, not summed, which Adam does not notice; there is no dropout, and no online fine-tuning.
+losses are averaged, not summed, which Adam does not notice; there is no dropout, and no online fine-tuning;
+the data, not the task's name, decide which of the authors' two scales the rewards get.
 """
 
 import copy
 import math
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -43,26 +45,29 @@ class Args(common.RunArgs):
     env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
     data: common.Location = None  # transitions: an .npz or HDF5 file, or a local Minari dataset
     preset: Literal["mujoco"] | None = None  # take the defaults from PRESETS, below
-    total_steps: common.Size = 3_000  # updates
+    total_steps: common.Size = 12_000  # updates of each network
     batch_size: common.Size = 256  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 2e-3  # the actor's learning rate
-    anneal_lr: bool = True  # lower that rate to 0 over the run, along a cosine
-    critic_lr: common.NonNegative = 2e-3  # the rate of the critics and of V
+    anneal_lr: bool = True  # lower the actor's rate to 0 over the run, along a cosine
+    critic_lr: common.NonNegative = 2e-3  # the learning rate of the critics and of V
     gamma: common.Fraction = 0.97  # discount; a longer horizon needs more data
     tau: common.Fraction = 0.05  # how far the target networks move at each of their updates
-    expectile: common.Fraction = 0.7  # 0.5 values the data's own policy; nearer 1, its best actions
+    expectile: common.Fraction = 0.7  # the expectile of Q that V learns: 0.5 is the mean, 1 the maximum
     beta: common.NonNegative = 3.0  # how strongly the actor prefers better actions; 0 clones them all
     normalize_obs: bool = True  # standardise observations by the data's moments
     normalize_reward: bool = True  # scale rewards so that the returns of the data's episodes span 1000
+    max_reward_size: common.NonNegative = 10.0  # the most that --normalize-reward makes their mean; 0 is any
+    goal_cost: bool = True  # if just the terminal steps pay, --normalize-reward makes the others cost 1
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
 
 
 Args.PRESETS = {
-    "mujoco": {  # the authors' code, for D4RL's locomotion tasks
+    "mujoco": {  # the authors' code, for D4RL's locomotion tasks; AntMaze has --expectile 0.9 --beta 10
         "total_steps": 1e6, "batch_size": 256, "hidden": (256, 256), "lr": 3e-4, "critic_lr": 3e-4,
-        "gamma": 0.99, "tau": 5e-3, "expectile": 0.7, "beta": 3, "normalize_obs": False, "eval_every": 1e4,
+        "gamma": 0.99, "tau": 5e-3, "expectile": 0.7, "beta": 3, "normalize_obs": False, "max_reward_size": 0,
+        "eval_every": 1e4,
     },
 }  # fmt: skip
 
@@ -86,15 +91,14 @@ class Actor(nn.Module):
         self.net = mlp(spaces.obs_size, args.hidden, spaces.action_size)
         self.log_std = nn.Parameter(torch.zeros(spaces.action_size))
 
-    def forward(self, obs: Tensor) -> torch.distributions.Normal:
-        std = self.log_std.clamp(-5, 2).exp()
-        return torch.distributions.Normal(self.best_action(obs), std, validate_args=False)
+    def forward(self, obs: Tensor) -> common.Gaussian:
+        return common.Gaussian(self.best_action(obs), self.log_std.clamp(-5, 2))
 
     def best_action(self, obs: Tensor) -> Tensor:
         return torch.tanh(self.net(self.normalizer(obs)))
 
     def sample_action(self, obs: Tensor) -> Tensor:
-        return self.forward(obs).rsample()
+        return self.forward(obs).sample()
 
 
 class Critic(nn.Module):
@@ -133,12 +137,23 @@ def weighted_cloning_loss(log_prob: Tensor, advantage: Tensor, beta: float) -> T
     return -((beta * advantage).exp().clamp(max=100) * log_prob).mean()
 
 
-def return_normalizer(rewards: Tensor, ended: Tensor) -> float:
-    """The factor that puts the best and the worst episode's returns 1000 apart, or 1 if they are alike."""
-    episode = ended.cumsum(0) - ended.long()  # each row's
-    returns = episode.bincount(weights=rewards.double())
+def normalized_rewards(rewards: Tensor, terminals: Tensor, ended: Tensor, args: Args) -> Tensor:
+    """On the scale that beta assumes. The authors have one rule for AntMaze, and another for locomotion."""
+    if args.goal_cost and rewards.max() > 0 and rewards.equal(rewards.max() * terminals):
+        return terminals.float() - 1  # which ranks policies alike, and needs no episodes
+    returns = (ended.cumsum(0) - ended.long()).bincount(weights=rewards.double())
     lowest, highest = float(returns.min()), float(returns.max())
-    return 1.0 if math.isclose(lowest, highest, rel_tol=1e-6) else 1000 / (highest - lowest)
+    span = 0 if math.isclose(lowest, highest, rel_tol=1e-6) else highest - lowest
+    size = float(rewards.abs().sum() / rewards.count_nonzero().clamp(min=1))
+    # Where episodes are short, or their returns alike, the span alone would make rewards huge.
+    return rewards / (max(span / 1000, size / (args.max_reward_size or math.inf)) or 1)
+
+
+def fit_normalizer(normalizer: common.Normalizer, batches: Iterable[Tensor], inherited: bool) -> None:
+    """One that came with --init is kept, unless these observations would saturate it."""
+    for obs in batches:
+        if not inherited or normalizer(obs).abs().mean(0).max() > 5:
+            normalizer.update(obs)
 
 
 def draw_batch(data: common.Dataset, run: common.Run, args: Args) -> common.Batch:
@@ -158,15 +173,13 @@ def move_towards(followers: list[Tensor], leaders: list[Tensor], tau: float) -> 
 def train(args: Args) -> Path:
     common.require(args.data, "--data is needed: evaluate.py RUN --record FILE.npz writes such a file")
     run = common.Run(args, __file__, actions=["Box"], offline=True)
-    data = common.Dataset(str(args.data), run.spaces, ARRAYS, env=args.env_name)
+    data = common.Dataset.for_run(run, ARRAYS)
     if args.normalize_reward:
-        data["rewards"] *= return_normalizer(data["rewards"], data["ended"])
+        data["rewards"] = normalized_rewards(data["rewards"], data["terminals"], data["ended"], args)
     data["rewards"] *= args.reward_scale
     actor, critic = Actor(run.spaces, args).to(run.device), Critic(run.spaces, args).to(run.device)
     value, target_critic = Value(run.spaces, args).to(run.device), copy.deepcopy(critic)
     value.normalizer = critic.normalizer = target_critic.normalizer = actor.normalizer
-    for obs in data["observations"].split(4096):
-        actor.normalizer.update(run.spaces.expand(obs.to(run.device)))
     target_weights: list[Tensor] = [*target_critic.parameters()]
     critic_weights: list[Tensor] = [*critic.parameters()]
     actor_optimizer = torch.optim.Adam(actor.parameters(), lr=args.lr, fused=True)
@@ -183,6 +196,8 @@ def train(args: Args) -> Path:
         "value_optimizer": value_optimizer,
     }
     run.start_from(args.init, state, policy=actor)
+    batches = (run.spaces.expand(obs.to(run.device)) for obs in data["observations"].split(4096))
+    fit_normalizer(actor.normalizer, batches, inherited=bool(args.init))
 
     # Resumes `state` if the folder has a checkpoint; then logs, saves and evaluates between iterations.
     for progress in run.iterations(state, policy=actor, stochastic=args.eval_stochastic):
@@ -201,7 +216,7 @@ def train(args: Args) -> Path:
         with torch.no_grad():
             advantage = target_q - value(batch.obs)
             target = batch.reward + batch.discount * value(batch.next_obs)
-        log_prob = actor(batch.obs).log_prob(batch.action).sum(-1)
+        log_prob = actor(batch.obs).log_prob(batch.action)
         actor_loss = weighted_cloning_loss(log_prob, advantage, args.beta)
         actor_optimizer.zero_grad()
         actor_loss.backward()

@@ -1,59 +1,103 @@
-"""Recorded transitions."""
+"""Recorded transitions, checked and made ready for a network."""
 
-import importlib
-import importlib.metadata
-import importlib.util
-import json
 import math
-import zipfile
 import zlib
 from collections.abc import Sequence
-from contextlib import nullcontext
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor
 
 from plainrun.arrays import Array
-from plainrun.errors import BadInput, require, say
-from plainrun.gym_spaces import categories, is_category
+from plainrun.data_files import CONVERT, open_arrays, recorded_spaces
+from plainrun.errors import require
+from plainrun.gym_spaces import categories, is_category, leaves
 from plainrun.spaces import Spaces
+
+MASKS = {"observations": "action_masks", "next_observations": "next_action_masks"}
+
+
+class Use(NamedTuple):
+    """What a dataset must know of the run that reads it."""
+
+    env: str = ""
+    time_limit: int = 0  # 0 if none is known
+    sets_offset: bool = False  # networks that have learned nothing yet may take it from the data
+    accepted: bool = False  # a resumed run goes on with the data that it began on, however doubtful
 
 
 class Dataset(dict[str, Tensor]):
     """Recorded transitions under D4RL's names, from an .npz or HDF5 file or a local Minari dataset.
 
     Actions are as a network gives them, and observations are ready for `Spaces.expand`. In place of
-    `timeouts` it has `ended`, which marks each episode's last row as far as the file tells. `env` is the id
-    that a Minari dataset should have been recorded on.
+    `timeouts` it has `ended`, which marks each episode's last row as far as the file tells.
     """
 
+    @classmethod
+    def for_run(cls, run: Any, required: Sequence[str], optional: Sequence[str] = ()) -> Self:
+        """The run's --data. Read it before anything else uses the run's spaces, whose offset it may set."""
+        args, resuming = run.args, run.folder.resuming
+        spec = gym.registry.get(args.env_name.rpartition(":")[2])
+        time_limit = args.max_episode_steps or (spec and spec.max_episode_steps) or 0
+        use = Use(args.env_name, time_limit, not (resuming or args.init), resuming)
+        return cls(args.data, run.spaces, required, optional, use)
+
     def __init__(
-        self, source: Any, spaces: Spaces, required: Sequence[str], optional: Any = (), env: str = ""
-    ):
-        self.source, self.spaces, self.env, self.checksum = source, spaces, env, 0
-        with self.open() as arrays:
+        self, source: Any, spaces: Spaces, required: Sequence[str], optional: Any = (), use: Use | None = None
+    ) -> None:
+        self.source, self.spaces, self.use, self.checksum = source, spaces, use or Use(), 0
+        with open_arrays(str(source), spaces, "" if self.use.accepted else self.use.env) as self.arrays:
             for name in required:
-                found = name in arrays or (name == "next_observations" and "terminals" in arrays)
-                require(found, f"{source} has no {name!r} array; it needs {', '.join(required)}")
-            clues = ["terminals", "timeouts" if "timeouts" in arrays else "next_observations"]
+                found = name in self.arrays or (name == "next_observations" and "terminals" in self.arrays)
+                require(found, f"{source} has no {name!r} array; it needs {', '.join(required)}.\n{CONVERT}")
+            clues = ["terminals", "timeouts" if "timeouts" in self.arrays else "next_observations"]
+            self.blank = np.array(True)  # for each row, that it has nothing but zeros
             for name in dict.fromkeys([*required, *optional, *clues]):
-                if name in arrays:
-                    self[name] = torch.from_numpy(self.read(arrays, name))
-        obs = self["observations"]
-        self["ended"] = self.get("terminals", torch.zeros(len(obs), dtype=torch.bool)).clone()
-        if "timeouts" in self:
-            self["ended"] |= self.pop("timeouts")
-        elif "next_observations" in self:
-            self["ended"][:-1] |= (self["next_observations"][:-1] != obs[1:]).any(1)
-        elif "next_observations" in required:
-            say(f"warning: {source} has no 'timeouts', so its episodes are taken to end only at 'terminals'.")
-        if "next_observations" in required and "next_observations" not in self:
+                if name in self.arrays:
+                    self[name] = torch.from_numpy(self.read(name))
+        self.require_no_blank_end()
+        if spaces.masked and {"next_observations", "terminals"} <= self.keys():  # as common.ActionMask does
+            self["terminals"] |= ~spaces.part(self["next_observations"], "action_mask").bool().any(1)
+        self.find_ends("next_observations" in required)
+
+    def require_sound(self, condition: object, fault: str) -> None:
+        require(condition or self.use.accepted, f"{self.source}{fault}")
+
+    def require_no_blank_end(self) -> None:
+        """As a logger leaves arrays that it made in advance. Categories and counts may well all be 0."""
+        space, first = self.spaces.observation_space, int(self.blank.argmax())
+        measured = any(np.issubdtype(part.dtype, np.floating) for part, _ in leaves(space))
+        unwritten = measured and 0 < first < len(self.blank) - 1 and self.blank[first:].all()
+        self.require_sound(not unwritten, f" has only zeros from row {first:,} on: cut off unwritten rows")
+
+    def find_ends(self, needs_next: bool) -> None:
+        obs, timeouts = self["observations"], self.pop("timeouts", None)
+        ended = self["ended"] = self.get("terminals", torch.zeros(len(obs), dtype=torch.bool)).clone()
+        if timeouts is not None:
+            ended |= timeouts
+        if "next_observations" in self:
+            if timeouts is None or not ended[:-1].any():
+                ended[:-1] |= (self["next_observations"][:-1] != obs[1:]).any(1)
+        elif needs_next:
+            if timeouts is None or not timeouts.any():
+                self.require_marked_ends(has_timeouts=timeouts is not None)
             self.add_next_observations()
+
+    def require_marked_ends(self, has_timeouts: bool) -> None:
+        """No row is marked as cut off. If one was, the next episode's start would pass for what it led to."""
+        longest = int((self["ended"].cumsum(0) - self["ended"].long()).bincount().max())
+        limit, fix = (
+            self.use.time_limit,
+            "add 'next_observations', or 'timeouts' with a 1 wherever one was cut off",
+        )
+        if limit:
+            fault = f" has {longest:,} rows with no episode's end, and the time limit is {limit:,}"
+            self.require_sound(longest <= limit, f"{fault}:\n{fix}.")
+        else:
+            self.require_sound(has_timeouts or longest == 1, f" may not mark every episode's end:\n{fix}.")
 
     def add_next_observations(self) -> None:
         """Take them from the next row. A terminal row needs none, and any other last row is dropped."""
@@ -65,68 +109,96 @@ class Dataset(dict[str, Tensor]):
         ended[:-1] |= ~kept[1:]
         self.update({name: tensor[kept] for name, tensor in self.items()})
 
-    def open(self) -> Any:
-        path = Path(self.source)
-        if not path.is_file():
-            return nullcontext(read_minari(str(self.source), self.spaces, self.env))
-        try:
-            if path.suffix.lower() in (".h5", ".hdf5"):
-                return importlib.import_module("h5py").File(path, "r")
-            return np.lib.npyio.NpzFile(self.source, allow_pickle=False)
-        except ImportError as error:
-            raise BadInput(f'{path} needs an extra: pip install ".[hdf5]"') from error
-        except (OSError, zipfile.BadZipFile) as error:
-            raise BadInput(f"{path} is not an .npz or .hdf5 file, or is damaged: {error}") from error
-
-    def read(self, arrays: Any, name: str) -> Array:
-        where = f"{self.source}: {name!r}"
-        try:
-            array = np.asarray(arrays[name])
-        except Exception as error:  # damage can raise almost anything
-            raise BadInput(f"{where} holds pickled objects, or is damaged: save plain numbers") from error
-        require(array.dtype.kind in "biuf", f"{where} holds {array.dtype} values: save plain numbers")
-        require(array.ndim and len(array), f"{where} has no rows")
-        rows = len(self.get("observations", array))
-        require(len(array) == rows, f"{where} has {len(array):,} rows, but 'observations' has {rows:,}")
-        space, shape = None, tuple[int, ...]()
-        if name == "actions" or name.endswith("observations"):
-            space = self.spaces.action_space if name == "actions" else self.spaces.observation_space
-            shape = (self.spaces.obs_size,) if space.shape is None else space.shape
-        wanted = tuple(side for side in shape if side != 1)
-        fits = array[0].squeeze().shape in (wanted, (math.prod(shape),))
-        require(fits, f"{where} has rows of shape {array.shape[1:]}, not {shape}: check --env")
-        return self.convert(array.reshape(rows, -1), name, space)
-
-    def convert(self, array: Array, name: str, space: Any) -> Array:
-        def check(valid: Array, fault: str) -> None:
-            row = valid.all(1).argmin()
-            require(valid[row].all(), f"{self.source}: {name!r} {fault} in row {row}: {array[row]}")
-
-        if array.dtype.itemsize > 1 or not name.endswith("observations"):  # bytes are converted by the batch
-            with np.errstate(over="ignore"):
-                array = array.astype(np.float32, copy=False)
-            check(np.isfinite(array), "is not finite")
-        array = np.ascontiguousarray(array)
-        self.checksum = zlib.crc32(array.data, self.checksum)
+    def read(self, name: str) -> Array:
+        if name in MASKS:
+            return self.read_observations(name)
+        array, space = self.take(name, [self.spaces.action_space if name == "actions" else Box(0, 1, ())])
+        array = self.as_numbers(name, array)
         if name in ("terminals", "timeouts"):
-            check((array == 0) | (array == 1), "is neither 0 nor 1")
+            self.check(name, array, (array == 0) | (array == 1), "is neither 0 nor 1")
             return array[:, 0].astype(bool)
         if name == "weights":
-            check(array >= 0, "is negative")
+            self.check(name, array, array >= 0, "is negative")
+        if name != "actions":
+            return array[:, 0]
+        if isinstance(space, Box):
+            return self.scale_actions(array)
+        return self.one_hot_columns(name, array, space)[:, 0].astype(np.int64)
+
+    def take(self, name: str, spaces: Sequence[Any]) -> tuple[Array, Any]:
+        """An array with flat rows, and the first of these spaces that has rows of its shape."""
+        array, where = self.arrays.pop(name), f"{self.source}: {name!r}"
+        require(array.dtype.kind in "biuf", f"{where} holds {array.dtype} values: save plain numbers")
+        require(array.ndim and len(array), f"{where} has no rows")
+        rows = len(self.blank) if self.blank.ndim else len(array)
+        require(len(array) == rows, f"{where} has {len(array):,} rows, but 'observations' has {rows:,}")
+        shapes = [(gym.spaces.flatdim(space),) if space.shape is None else space.shape for space in spaces]
+        fitting = [space for space, shape in zip(spaces, shapes, strict=True) if has_shape(array[0], shape)]
+        require(fitting, f"{where} has rows of shape {array.shape[1:]}, not {shapes[-1]}: check --env")
+        array = array.reshape(rows, -1)
+        self.blank = self.blank & ~array.any(1)
+        return array, fitting[0]
+
+    def check(self, name: str, array: Array, valid: Array, fault: str) -> None:
+        row = valid.all(1).argmin()
+        require(valid[row].all(), f"{self.source}: {name!r} {fault} in row {row}: {array[row]}")
+
+    def as_numbers(self, name: str, array: Array, offset: Array | None = None) -> Array:
+        """Finite float32, which counts towards the checksum. An observation's bytes stay as they are."""
+        with np.errstate(over="ignore"):
+            if offset is not None:
+                array = np.subtract(array, offset, out=np.empty(array.shape, np.float32), casting="unsafe")
+            elif array.dtype.itemsize > 1 or name not in MASKS:
+                array = array.astype(np.float32, copy=False)
+        if array.dtype.kind == "f":
+            self.check(name, array, np.isfinite(array), "is not finite")
+        array = np.ascontiguousarray(array)
+        self.checksum = zlib.crc32(array.data, self.checksum)
+        return array
+
+    def one_hot_columns(self, name: str, array: Array, space: Any) -> Array:
+        self.check(name, array, is_category(space, array), f"is not in {space}")
+        counts, start = categories(space)
+        columns = array.astype(np.int32)
+        columns += counts.cumsum() - counts - start
+        return columns
+
+    def read_observations(self, name: str) -> Array:
+        spaces = self.spaces
+        array, space = self.take(name, recorded_spaces(spaces))
         if isinstance(space, Discrete | MultiDiscrete):
-            check(is_category(space, array), f"is not in {space}")
-            counts, start = categories(space)
-            array = array.astype(np.int64 if name == "actions" else np.int32)
-            array += counts.cumsum() - counts - start  # each value's column in a one-hot code
-            return array[:, 0] if name == "actions" else array
-        if name == "actions":
-            low, high, radius = self.spaces.low, self.spaces.high, self.spaces.radius
-            if (array.min(0) < low - 1e-4).any() or (array.max(0) > high + 1e-4).any():
-                say(f"warning: {self.source}: {name!r} leaves {space}, and is clipped to it.")
-            array.clip(low, high, out=array)
-            array -= self.spaces.center
-            array /= np.where(radius > 0, radius, 1)
-        return array[:, 0] if space is None else array
+            columns = self.one_hot_columns(name, self.as_numbers(name, array), space)
+            if not spaces.masked:
+                return columns
+            array = np.zeros((len(columns), gym.spaces.flatdim(space)), np.uint8)
+            np.put_along_axis(array, columns, 1, 1)
+        if space is not spaces.observation_space:
+            start, masks = spaces.columns["action_mask"].start, self.read_masks(MASKS[name])
+            array = np.hstack([array[:, :start], masks, array[:, start:]])
+        if self.use.sets_offset and name == "observations":  # a log's clock is far from the environment's
+            spaces.find_offset(array[0].astype(np.float64))
+        return self.as_numbers(name, array, spaces.offset)
+
+    def read_masks(self, name: str) -> Array:
+        """A file without masks has every action legal."""
+        if name not in self.arrays:
+            return np.ones((len(self.blank), self.spaces.action_size), bool)
+        masks, _ = self.take(name, [MultiBinary(self.spaces.action_size)])
+        self.check(name, masks, (masks == 0) | (masks == 1), "is neither 0 nor 1")
+        return masks.astype(bool)
+
+    def scale_actions(self, array: Array) -> Array:
+        """Noise may take an action a little past its bounds. Much further, and it is in other units."""
+        spaces = self.spaces
+        low, high, radius = spaces.low, spaces.high, spaces.radius
+        if not self.use.accepted:
+            near = (array >= low - 0.2 * radius - 1e-4) & (array <= high + 0.2 * radius + 1e-4)
+            fault = f"must be in the units of {spaces.action_space}, and clipped to it, but is far outside"
+            self.check("actions", array, near, " ".join(fault.split()))
+        array.clip(low, high, out=array)
+        array -= spaces.center
+        array /= np.where(radius > 0, radius, 1)
+        return array
 
     def state_dict(self) -> dict[str, int]:
         return {"checksum": self.checksum}
@@ -135,49 +207,9 @@ class Dataset(dict[str, Tensor]):
         require(state == self.state_dict(), f"{self.source} has changed since this run began: use --init")
 
 
-def read_minari(source: str, spaces: Spaces, env: str = "") -> dict[str, Array]:
-    """A dataset on this machine, by its id or its folder. Nothing is downloaded."""
-    missing = f"{source} is neither a file nor a local Minari dataset"
-    require(not source.endswith((".npz", ".h5", ".hdf5")), f"{source} does not exist: check --data")
-    require(importlib.util.find_spec("minari"), f'{missing}; those need an extra: pip install ".[minari]"')
-    minari = importlib.import_module("minari")
-    folder = Path(source) if Path(source).is_dir() else minari.storage.get_dataset_path(source)
-    folder = folder / "data" if (folder / "data").is_dir() else folder
-    require(folder.is_dir(), f"{missing}: check --data")
-    try:
-        metadata = json.loads((folder / "metadata.json").read_bytes())
-        # Without them, Minari would build whatever environment the file names.
-        has_spaces = metadata.get("observation_space") and metadata.get("action_space")
-        require(has_spaces, "its metadata.json does not give the observation and action spaces")
-        dataset = minari.MinariDataset(folder)
-        if env and dataset.env_spec and dataset.env_spec.id != env.rpartition(":")[2]:
-            say(f"warning: {source} was recorded on {dataset.env_spec.id}, but --env is {env}.")
-        return minari_arrays(dataset, spaces)
-    except Exception as error:  # damage can raise almost anything
-        raise BadInput(f"cannot read the Minari dataset {source}: {str(error) or repr(error)}") from error
-
-
-def minari_arrays(dataset: Any, spaces: Spaces) -> dict[str, Array]:
-    nested = isinstance(dataset.observation_space, Dict | Tuple)
-    same = not nested or dataset.observation_space == spaces.observation_space
-    require(same, f"'observations' are {dataset.observation_space}: check --env")
-    arrays: dict[str, Array] = {}
-    start = 0
-    for episode in dataset.iterate_episodes():
-        obs, steps = episode.observations, len(episode.rewards)
-        if nested:
-            batched = gym.vector.utils.batch_space(spaces.observation_space, steps + 1)
-            obs = np.array([*map(spaces.encode, gym.vector.utils.iterate(batched, obs))])
-        parts = {"observations": obs[:-1], "next_observations": obs[1:], "actions": episode.actions}
-        parts |= {"rewards": episode.rewards, "terminals": episode.terminations}
-        for name, part in (parts | {"timeouts": np.arange(steps) == steps - 1}).items():
-            part = np.asarray(part)
-            if name not in arrays:
-                dtype = np.float32 if part.dtype.itemsize > 1 or name == "rewards" else part.dtype
-                arrays[name] = np.empty((dataset.total_steps, *part.shape[1:]), dtype)
-            arrays[name][start : start + steps] = part
-        start += steps
-    return {name: array[:start] for name, array in arrays.items()}
+def has_shape(row: Array, shape: tuple[int, ...]) -> bool:
+    """Sides of 1 do not count, and a row may be flat."""
+    return row.squeeze().shape in (tuple(side for side in shape if side != 1), (math.prod(shape),))
 
 
 def split_by_episode(ended: Tensor, fraction: float) -> tuple[Tensor, Tensor]:

@@ -52,6 +52,10 @@ CHANGES = {  # from each format to the next
         Change("args", [*REPLAY_SCRIPTS, "actor_critic"], add={"normalize_reward": False}),
         Change("state", ["actor_critic"], add={"reward_size": NO_REWARDS}),
         Change("args", ["xqc"], add={"fit_support": False}),
+        Change("args", ["fqi", "her"], add={"normalize_reward": False}),
+        Change("state", ["fqi", "her"], add={"reward_size": NO_REWARDS}),
+        Change("args", ["fqi"], add={"action_mask": False, "min_support": 0.0}),
+        Change("args", ["iql"], add={"max_reward_size": 0.0, "goal_cost": False}),
         Change("args", MASKING_SCRIPTS, add={"action_mask": False}),
     ],
 }
@@ -111,9 +115,15 @@ def checkpoint_from_2(checkpoint: dict[str, Any]) -> None:
     }
     for episode in state.get("envs", []):  # each was seeded, and nothing else of an environment was kept
         episode |= {"first": True, "start": {}}
+    if checkpoint["algo"] == "her" and "successes" in state:  # it kept no infos, and checked no rewards
+        kept = {"added": state["replay"]["added"], "successes": state.pop("successes"), "checking": False}
+        state["goals"] = kept | {"infos": torch.zeros(0, dtype=torch.uint8), "closest": {}, "trust": {}}
     for weights in entries(checkpoint):
         if "final_slots" in weights:
             weights["reward_size"] = NO_REWARDS
+        if checkpoint["algo"] == "fqi":  # its second network, which has the first's shapes
+            layers = [key.removeprefix("net") for key in map(str, weights) if key.startswith("net.")]
+            weights |= {"behaviour" + key: torch.zeros_like(weights["net" + key]) for key in layers}
         for prefix in [key.removesuffix("count") for key in map(str, weights) if key.endswith(".count")]:
             if len(std := weights.get(prefix + "std", ())):
                 weights[prefix + "variance"] = std.square()

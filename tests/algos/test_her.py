@@ -3,14 +3,15 @@
 import re
 from collections import Counter
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from goal_envs import Labelled
+from goal_envs import Labelled, Target
 from gymnasium.spaces import Box, Dict, Discrete
 from gymnasium.utils.env_checker import check_env
 from mathematics import batch_of, close, make_constant, spaces_of, spy
-from support import checkpoint, crash_at, curves, outcome, resume, rows, tiny_env, train
+from support import checkpoint, comparable, crash_at, curves, outcome, resume, rows, tiny_env, train
 from tiny_envs import SPACES
 
 import common
@@ -20,14 +21,29 @@ from benchmarks.envs import Puck
 LABELLED = {"env": "goal_envs:Labelled", "env_kwargs": {}}
 
 
-def played(steps, num_envs=3, capacity=999, longest=9, **flags):
-    """A Hindsight, and a replay of this many steps of each copy of Labelled."""
-    args = her.Args(env="goal_envs:Labelled", env_kwargs={"longest": longest}, **flags)
-    run = common.Run(args, her.__file__, ["Box"])
-    envs, replay = common.Envs(run, num_envs, args.reward_scale), common.Replay(run, capacity, num_envs, 0.5)
+def played(steps, num_envs=3, capacity=999, env=Labelled, reward_scale=1, **env_kwargs):
+    """The Goals and the replay after this many random steps of each copy."""
+    run = common.Run(her.Args(env=env, env_kwargs=env_kwargs), her.__file__, ["Box"])
+    envs, replay = common.Envs(run, num_envs, reward_scale), common.Replay(run, capacity, num_envs, 0.5)
+    goals = common.Goals(run, replay.capacity, reward_scale)
     for _ in range(steps):
-        replay.add(envs.step(torch.zeros(num_envs, 1)))
-    return her.Hindsight(run, args), replay
+        replay.add(step := envs.step(2 * torch.rand(num_envs, 1) - 1))
+        goals.add(step, envs.infos)
+    return goals, replay
+
+
+def target_with(**methods):
+    return type("Changed", (Target,), methods)
+
+
+def relabelled(env, **env_kwargs):
+    """A batch with new goals from a wrapped replay, whether each is reached, and the right rewards."""
+    goals, replay = played(60, capacity=100, env=env, **env_kwargs)
+    her.relabel(batch := replay.sample(300), replay, goals, 1)
+    achieved, desired = (batch.next_obs.double() + torch.from_numpy(goals.offset)).T
+    hit = (achieved - desired).abs() < 0.2
+    assert 0.3 < hit.float().mean() < 0.9
+    return batch, hit, hit.float() - 0.25 * (batch.action[:, 0] > 0)
 
 
 def parts(spaces, obs):
@@ -48,55 +64,57 @@ def assert_goals_are_from_the_future(spaces, batch):
 )
 @pytest.mark.parametrize("steps", [1, 40, 43])
 def test_new_goals_are_all_the_stored_future_of_the_episode_and_no_other(steps, num_envs, capacity, longest):
-    hindsight, replay = played(steps, num_envs, capacity, longest, relabel_fraction=1)
+    hindsight, replay = played(steps, num_envs, capacity, longest=longest)
     stored = np.arange(replay.added - len(replay), replay.added)
     batch = replay.gather(stored.repeat(200))
-    hindsight.relabel(batch, replay)
-    assert_goals_are_from_the_future(hindsight.spaces, batch)
+    her.relabel(batch, replay, hindsight, 1)
+    assert_goals_are_from_the_future(hindsight.run.spaces, batch)
 
-    reached = hindsight.spaces.part(replay.gather(stored).next_obs, "achieved_goal").tolist()
-    goals = hindsight.spaces.part(batch.obs, "desired_goal")[:, 1].reshape(-1, 200).tolist()
+    reached = hindsight.run.spaces.part(replay.gather(stored).next_obs, "achieved_goal").tolist()
+    goals = hindsight.run.spaces.part(batch.obs, "desired_goal")[:, 1].reshape(-1, 200).tolist()
     for (episode, step), drawn in zip(reached, goals, strict=True):
         assert set(drawn) == {later for same, later in reached if same == episode and later >= step}
 
 
 def test_each_later_step_is_as_likely_as_any_other():
-    hindsight, replay = played(4, num_envs=1, longest=999, relabel_fraction=1)
+    hindsight, replay = played(4, num_envs=1, longest=999)
     batch = replay.gather(np.zeros(4000, int))
-    hindsight.relabel(batch, replay)
-    counts = Counter(hindsight.spaces.part(batch.obs, "desired_goal")[:, 1].tolist())
+    her.relabel(batch, replay, hindsight, 1)
+    counts = Counter(hindsight.run.spaces.part(batch.obs, "desired_goal")[:, 1].tolist())
     assert counts == pytest.approx({1: 1000, 2: 1000, 3: 1000, 4: 1000}, abs=100)
 
 
 def test_four_fifths_get_a_goal_and_a_scaled_reward_and_nothing_else_changes():
     hindsight, replay = played(40, reward_scale=3)
     batch = replay.sample(4000)
-    hindsight.relabel(batch, replay)
+    her.relabel(batch, replay, hindsight, 0.8)
     before = replay.gather(batch.indices)
     changed = (batch.obs != before.obs).any(-1)
     assert close(changed.float().mean(), 0.8, 0.03)
-    assert set(batch.reward[changed].tolist()) == {0, -3} and set(batch.reward[~changed].tolist()) == {-21}
+    assert set(batch.reward[changed].tolist()) == {0, -3} and set(batch.reward[~changed].tolist()) == {-3}
     assert batch.next_obs[~changed].equal(before.next_obs[~changed])
     assert batch.action.equal(before.action) and batch.discount.equal(before.discount)
     for new, old in ((batch.obs, before.obs), (batch.next_obs, before.next_obs)):
-        assert all(map(torch.equal, parts(hindsight.spaces, new)[:2], parts(hindsight.spaces, old)[:2]))
+        assert all(
+            map(torch.equal, parts(hindsight.run.spaces, new)[:2], parts(hindsight.run.spaces, old)[:2])
+        )
 
 
 @pytest.mark.parametrize("exact_resume", [True, False], ids=["episodes rebuilt", "episodes abandoned"])
 def test_a_resumed_run_relabels_within_episodes(exact_resume, folder, monkeypatch):
     flags = {"relabel_fraction": 1, "buffer_size": 30, "batch_size": 200, "checkpoint_every": 50}
     crash_at(52, "her", folder, **LABELLED, **flags)
-    calls = spy(monkeypatch, her.Hindsight, "relabel")
+    calls = spy(monkeypatch, her, "relabel")
     resume("her", folder, exact_resume=exact_resume)
     assert len(calls) == 12
-    for (hindsight, batch, _), _ in calls:
-        assert_goals_are_from_the_future(hindsight.spaces, batch)
+    for (batch, _, hindsight, _), _ in calls:
+        assert_goals_are_from_the_future(hindsight.run.spaces, batch)
 
 
 def test_without_relabelling_the_critic_sees_only_real_rewards(folder, monkeypatch):
     calls = spy(monkeypatch, her, "td_target")
     train("her", folder, **LABELLED, relabel=False)
-    assert {reward for (batch, *_), _ in calls for reward in batch.reward.tolist()} == {-7}
+    assert {reward for (batch, *_), _ in calls for reward in batch.reward.tolist()} == {-1}
 
 
 def test_parallel_copies_give_the_same_run(tmp_path):
@@ -141,9 +159,9 @@ def test_the_critic_learns_the_known_value_of_each_goal(
     ending, for_its_own_goal, in_hindsight, folder, monkeypatch
 ):
     """With gamma 0.5. The goal 0 pays 1 a step, and the goal 1, which is always achieved, pays 2."""
-    monkeypatch.setattr("goal_envs.WithGoals.compute_reward", lambda _, achieved, goal, info: 1 + goal[:, 0])
     calls = spy(monkeypatch, common.Run, "iterations")
     flags = {"total_steps": 600, "gamma": 0.5, "tau": 0.3, "critic_lr": 0.02, "batch_size": 32}
+    flags["normalize_reward"] = False
     train("her", folder, **tiny_env("her", "OneState", **ending), **flags, relabel_fraction=0.5)
     run, state = calls[0][0]
     obs = torch.ones(2, 3)
@@ -151,22 +169,119 @@ def test_the_critic_learns_the_known_value_of_each_goal(
     assert close(state["critic"](obs, state["actor"](obs)), [for_its_own_goal, in_hindsight], 0.15)
 
 
+def raises(*_):
+    raise NotImplementedError
+
+
+@pytest.mark.parametrize("ends", [True, False])
 @pytest.mark.parametrize(
-    ("compute_reward", "message"),
+    "compute_terminated",
     [
-        (lambda _, achieved, desired, info: -np.linalg.norm(achieved - desired), r"gave the shape \(\)"),
-        (lambda _, achieved, desired, info: 0 if achieved[0] == desired[0] else -1, "raised ValueError"),
-        (lambda _, achieved, desired, info: [each["effort"] for each in info], "need no info.*effort"),
-        (None, "has no method compute_reward"),
+        lambda env, achieved, desired, info: env.reached(achieved, desired) & env.ends,
+        lambda env, achieved, desired, info: bool(env.ends and np.linalg.norm(achieved - desired) < 0.2),
+        raises,
+        None,
     ],
+    ids=["batched", "one at a time, as in PointMaze", "abstract", "absent"],
 )
-def test_a_reward_that_cannot_be_recomputed_is_refused(compute_reward, message, folder, monkeypatch):
-    monkeypatch.delattr(Labelled, "compute_reward")
-    if compute_reward:
-        monkeypatch.setattr(Labelled, "compute_reward", compute_reward, raising=False)
+def test_a_new_goal_pays_with_the_steps_info_and_ends_the_episode_if_real_ones_do(compute_terminated, ends):
+    env = target_with(compute_terminated=compute_terminated) if compute_terminated else Target
+    batch, hit, reward = relabelled(env, ends=ends)
+    assert batch.reward.equal(reward) and batch.discount.equal(0.5 * ~(hit & ends))
+
+
+def test_an_end_that_the_old_goal_caused_goes_with_it_and_any_other_stays():
+    def strayed(env, achieved, desired, info):
+        return np.abs(achieved - desired)[..., 0] > 1.2
+
+    def step(env, action):
+        obs, reward, _, truncated, info = Target.step(env, action)
+        return obs, reward, strayed(env, env.position, env.goal, info) or action[0] > 0.8, truncated, info
+
+    batch, *_ = relabelled(target_with(step=step, compute_terminated=strayed))
+    far = (batch.next_obs[:, 0] - batch.next_obs[:, 1]).abs() > 1.2
+    terminal, crashed = batch.discount == 0, batch.action[:, 0] > 0.8
+    assert terminal[~crashed].equal(far[~crashed]) and terminal[crashed & ~far].any()
+
+
+def test_goals_with_a_large_offset_are_relabelled_as_exactly_as_any():
+    (near, *_), (far, _, reward) = relabelled(Target), relabelled(Target, zero=1.7e9)
+    assert far.reward.equal(reward) and far.reward.equal(near.reward) and far.obs.abs().max() < 9
+
+
+def forgets_all_costs_but_the_first(env, achieved, desired, info):
+    return Target.compute_reward(env, achieved, desired, np.ravel(info)[:1])
+
+
+@pytest.mark.parametrize(
+    ("compute_reward", "slower"),
+    [
+        (forgets_all_costs_but_the_first, True),
+        (lambda env, achieved, goal, info: (np.linalg.norm(achieved - goal) < 0.2) - info["cost"], True),
+        (lambda env, achieved, goal, info: Target.compute_reward(env, achieved[:, :], goal, info), False),
+    ],
+    ids=["wrong for a batch, as in HandManipulatePen", "takes no batch", "takes only batches"],
+)
+def test_any_form_of_compute_reward_gives_the_right_rewards(compute_reward, slower, capsys):
+    batch, _, reward = relabelled(target_with(compute_reward=compute_reward))
+    assert batch.reward.equal(reward) and ("slower" in capsys.readouterr().err) == slower
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (lambda: gym.wrappers.TransformReward(Target(), lambda reward: reward - 0.1), "compute_reward gives"),
+        (target_with(compute_reward=lambda env, a, d, info: env.reached(a, d)), "where step gave -0.25"),
+        (
+            target_with(
+                compute_reward=lambda env, a, d, info: Target.compute_reward(env, env.position, d, info)
+            ),
+            "compute_reward gives",
+        ),
+        (target_with(compute_reward=lambda env, a, d, info: np.ravel(info)[0]["success"]), "no success"),
+        (target_with(compute_terminated=lambda *_: True), "compute_terminated gives 1 where step gave 0"),
+    ],
+    ids=["a wrapper", "a missing cost", "the present state", "the old goal's success", "an end"],
+)
+def test_a_method_that_disagrees_with_step_is_refused(env, message, folder):
     with pytest.raises(common.BadInput, match=message):
+        train("her", folder, env=env, num_envs=1)
+    train("her", folder.with_name("ddpg"), env=env, relabel=False)
+
+
+def test_rounding_across_the_threshold_is_no_disagreement():
+    def step(env, action):
+        env.position, env.goal = np.array([0.5 + 1e-12]), np.array([0.7])  # in float32, 0.19999999 apart
+        env.goal += 2e-12
+        return Target.step(env, 0 * action)
+
+    goals, replay = played(5, env=target_with(step=step))
+    assert not replay.arrays["reward"].any() and goals.reward.one(*goals.unchecked[0][:2], {}) == 1
+
+
+def test_an_environment_without_compute_reward_is_refused(folder, monkeypatch):
+    monkeypatch.delattr(Labelled, "compute_reward")
+    with pytest.raises(common.BadInput, match="has no method compute_reward"):
         train("her", folder, **LABELLED)
     assert not folder.exists()
+
+
+def test_infos_and_what_was_learned_of_endings_survive_a_resume(tmp_path):
+    flags = {"env": "goal_envs:Target", "env_kwargs": {}, "checkpoint_every": 80, "buffer_size": 50}
+    crash_at(82, "her", tmp_path / "cut", **flags)
+    assert outcome(resume("her", tmp_path / "cut")) == outcome(train("her", tmp_path / "whole", **flags))
+
+
+def test_success_counts_like_is_success(folder):
+    train("her", folder, env=Target)
+    hits = [float(row["length"]) < 8 for row in rows(folder / "episodes.csv")]
+    assert 0 < np.mean(hits) <= curves(folder)["losses/success_rate"][-1][1] < 1
+
+
+@pytest.mark.parametrize("pay", [2.0**20, 2.0**-13])  # powers of two, so that no rounding differs
+def test_rewards_in_other_units_teach_the_very_same_weights(pay, tmp_path):
+    plain, priced = (train("her", tmp_path / str(p), env=Target, env_kwargs={"pay": p}) for p in (1, pay))
+    assert comparable(checkpoint(plain)["policy"]) == comparable(checkpoint(priced)["policy"])
 
 
 @pytest.mark.parametrize("observations", ["box", "tuple", "sorted_dict", "discrete_goals", "unequal_goals"])

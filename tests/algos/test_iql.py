@@ -91,22 +91,38 @@ def test_critics_are_asked_only_about_recorded_actions(learn, monkeypatch):
     assert {number for (_, _, action), _ in calls for number in action.ravel().tolist()} == {-0.5, 0.5}
 
 
+def normalized(rewards, ended, terminals=(), **flags):
+    terminals = torch.isin(torch.arange(len(rewards)), tensor(terminals))
+    return iql.normalized_rewards(tensor(rewards).float(), terminals, tensor(ended).bool(), iql.Args(**flags))
+
+
 @pytest.mark.parametrize(
-    ("rewards", "ended", "factor"),
+    ("rewards", "ended", "papers_factor", "factor"),
     [
-        ([1, 2, -4, 3, 3], [0, 1, 1, 0, 0], 100),  # returns of 3, -4 and, unfinished, 6
-        ([1, 2, 3], [0, 0, 1], 1),
-        ([0.1, 0.2, 0.3], [0, 1, 1], 1),  # which differ only by rounding
-        ([0, 0], [1, 1], 1),
+        ([1, 2, -4, 3, 3], [0, 1, 1, 0, 0], 100, 10 / 2.6),  # returns of 3, -4 and, unfinished, 6
+        ([1] * 202, [1] + [0] * 201, 5, 5),
+        ([1, 0, 3], [0, 0, 1], 1, 5),
+        ([0.1, 0.2, 0.3], [0, 1, 1], 1, 50),  # returns that differ only by rounding
+        ([0, 0], [1, 1], 1, 1),
     ],
 )
-def test_rewards_are_scaled_by_the_range_of_returns(rewards, ended, factor):
-    assert close(iql.return_normalizer(tensor(rewards).float(), tensor(ended).bool()), factor)
+def test_rewards_are_scaled_by_the_range_of_returns_up_to_a_size(rewards, ended, papers_factor, factor):
+    assert close(normalized(rewards, ended, preset="mujoco"), papers_factor * tensor(rewards))
+    for unit in 1, 1e6, 1e-4:
+        assert close(normalized([unit * reward for reward in rewards], ended), factor * tensor(rewards))
+
+
+@pytest.mark.parametrize("pay", [1, 1e6])
+def test_where_just_terminal_steps_pay_as_in_antmaze_the_others_cost_one(pay):
+    at_the_goal = [0, 0, 1, 1, 1, 0, 1]  # and the episode goes on
+    rewards = normalized([pay * there for there in at_the_goal], at_the_goal, [2, 3, 4, 6], preset="mujoco")
+    assert rewards.tolist() == [-1, -1, 0, 0, 0, -1, 0]
+    assert normalized([0, pay, 0, 0], [0, 1, 0, 1], [1, 3]).tolist() == [0, 10, 0, 0]  # or falling would pay
 
 
 def test_the_reward_scale_applies_after_the_normalisation(learn):
-    state = learn([3, 5], [1, 5], normalize_reward=True, reward_scale=0.1, total_steps=1)
-    assert close(state["data"]["rewards"], [25, 125])
+    state = learn([3, 5], [1, 3], normalize_reward=True, reward_scale=0.1, total_steps=1)
+    assert close(state["data"]["rewards"], [0.5, 1.5])
 
 
 @pytest.mark.parametrize(("anneal_lr", "share"), [(True, (1 - math.sqrt(0.5)) / 2), (False, 1)])
@@ -121,6 +137,12 @@ def test_init_keeps_the_earlier_networks_and_normaliser(learn, tmp_path):
     learn([4], [1], folder="second", obs=-1, total_steps=1, lr=0, critic_lr=0, init=tmp_path / "first")
     first, second = (checkpoint(tmp_path / name)["state"] for name in ("first", "second"))
     assert all(comparable(first[name]) == comparable(second[name]) for name in ("actor", "critic", "value"))
+
+
+def test_init_widens_a_normaliser_that_the_new_data_would_saturate(learn, tmp_path):
+    learn([3, 5], [0, 1], folder="first", obs=0, total_steps=1)
+    state = learn([3, 5], [0, 1], obs=np.array([-500, 500]), total_steps=1, init=tmp_path / "first")
+    assert close(state["actor"].normalizer(tensor([[500.0]])), 2**0.5, 0.01)
 
 
 def test_a_run_does_not_resume_on_other_data(learn, tmp_path):

@@ -145,6 +145,9 @@ def test_a_stored_run_resumes_with_all_of_its_state_and_goes_on(key, stored, cap
         ("format-1/crossq", {"lr": 2e-3, "critic_lr": 4e-3}),
         ("format-2/dqn", {"normalize_reward": False, "action_mask": False}),
         ("format-2/rainbow-mask-ignored", {"normalize_reward": False, "action_mask": False}),
+        ("format-2/her", {"normalize_reward": False}),
+        ("format-2/fqi-data", {"normalize_reward": False, "action_mask": False, "min_support": 0}),
+        ("format-2/iql", {"max_reward_size": 0, "goal_cost": False}),
         ("format-2/ppo-masked", {"action_mask": True}),
     ],
 )
@@ -197,7 +200,7 @@ def test_the_command_that_began_a_stored_run_continues_it_twice_over(key, stored
     assert support.command(name, *words) == 0 and "nothing was trained" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("key", [key for key, run in RUNS.items() if run["script"] != "bc"])
+@every_run
 def test_a_stored_run_starts_a_new_one_that_acts_as_it_did(key, stored, originals):
     name, folder = RUNS[key]["script"], stored(key)
     for new, init in (("from the folder", folder), ("from the best", folder / "best.pt")):
