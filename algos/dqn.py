@@ -15,10 +15,10 @@ Mnih et al., 2015, "Human-level control through deep reinforcement learning", Na
 
 Three of the extensions are on by default: plain DQN is --no-double-q --no-dueling --n-step 1.
 
-Departures from the paper: rewards are divided by their mean size; vector observations are normalised, and the
-target network shares the live normaliser, so its targets do not quite hold still; epsilon falls from the
-first step; evaluation is greedy; RMSprop's eps is outside the root; a time limit bootstraps; the two dueling
-streams share their hidden layers.
+Departures from the paper: rewards are divided by their mean size; hidden layers and vector observations are
+normalised, and the target network shares the live normaliser, so its targets do not quite hold still; epsilon
+falls from the first step; evaluation is greedy; RMSprop's eps is outside the root; a time limit bootstraps;
+the two dueling streams share their hidden layers.
 """
 
 import copy
@@ -50,6 +50,7 @@ class Args(common.RunArgs):
     gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    layer_norm: bool = True  # normalise each hidden layer, which bounds the values of unfamiliar states
     lr: common.NonNegative = 4e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     optimizer: common.OptimizerName = "adam"  # the update rule; the paper's is RMSprop
@@ -80,11 +81,13 @@ Args.PRESETS = {
         "batch_size": 32, "hidden": (512,), "lr": 2.5e-4, "anneal_lr": False, "optimizer": "rmsprop",
         "optimizer_kwargs": {"alpha": 0.95, "eps": 0.003125, "centered": True}, "target_every": 1e4,
         "epsilon_end": 0.1, "exploration_fraction": 0.02, "huber": True, "double_q": False, "dueling": False,
-        "n_step": 1, "terminal_on_life_loss": True, "normalize_reward": False, "checkpoint_every": 1e6,
+        "n_step": 1, "layer_norm": False, "terminal_on_life_loss": True, "normalize_reward": False,
+        "checkpoint_every": 1e6,
     },
     "minatar": {  # our own measured setting
         "total_steps": 1e6, "num_envs": 64, "buffer_size": 1e5, "learning_starts": 5e3, "train_every": 64,
-        "hidden": (128,), "lr": 2e-3, "epsilon_end": 0.1, "n_step": 3, "normalize_reward": False,
+        "hidden": (128,), "layer_norm": False, "lr": 2e-3, "epsilon_end": 0.1, "exploration_fraction": 0.2,
+        "n_step": 3, "normalize_reward": False,
     },
 }  # fmt: skip
 
@@ -116,7 +119,8 @@ class QNetwork(nn.Module):
         self.normalizer = common.ObsNormalizer(spaces, args.normalize_obs)
         layers, inputs = common.trunk(spaces, convolutions)
         for width in args.hidden:
-            layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True)]
+            norm = [nn.LayerNorm(width)] if args.layer_norm else []
+            layers += [nn.Linear(inputs, width), *norm, nn.ReLU(inplace=True)]
             inputs = width
         self.net = nn.Sequential(*layers, nn.Linear(inputs, spaces.action_size + self.dueling))
 

@@ -11,13 +11,12 @@ largest possible, and learning is sensitive to that share:
 Christodoulou, 2019, "Soft Actor-Critic for Discrete Action Settings", https://arxiv.org/abs/1910.07207
 
     python algos/sac_discrete.py --env CartPole-v1
-    python algos/sac_discrete.py --env Acrobot-v1 --no-normalize-obs --alpha 0.05 --target-entropy 0.2
     python algos/sac_discrete.py --env Pendulum-v1 --action-bins 5
     python algos/sac_discrete.py --env BreakoutNoFrameskip-v4 --preset atari
 
-Departures from the paper: vector observations and rewards are normalised; the temperature's loss has log
-alpha in place of alpha; layers start as torch starts them. With --n-step above 1, only the last step's
-entropy counts.
+Departures from the paper: vector observations, rewards and hidden layers are normalised; the temperature's
+loss has log alpha in place of alpha; layers start as torch starts them; Adam's eps is 1e-8, not 1e-4. With
+--n-step above 1, only the last step's entropy counts.
 """
 
 import copy
@@ -41,7 +40,7 @@ else:
 class Args(common.RunArgs):
     env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     preset: Literal["atari"] | None = None  # take the defaults from PRESETS, below
-    total_steps: common.Size = 50_000  # environment steps, summed over all copies
+    total_steps: common.Size = 60_000  # environment steps, summed over all copies
     num_envs: common.Size = 8  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
@@ -50,15 +49,16 @@ class Args(common.RunArgs):
     gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
+    layer_norm: bool = True  # normalise each hidden layer, which bounds the values of unfamiliar states
     lr: common.NonNegative = 2e-3  # the actor's learning rate
     critic_lr: common.NonNegative = 4e-3  # the critic's learning rate
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 3  # rewards in a target before it bootstraps
     target_every: common.Size = 8  # steps between updates of the target networks
     tau: common.Fraction = 0.03  # how far the target networks move at each of their updates
-    alpha: common.Positive = 1.0  # the temperature at first
+    alpha: common.Positive = 0.05  # the temperature at first
     learn_alpha: bool = True  # tune the temperature to hold the entropy at its target
-    target_entropy: common.Fraction = 0.5  # the entropy to hold, as a share of a uniform policy's
+    target_entropy: common.Fraction = 0.2  # the entropy to hold, as a share of a uniform policy's
     normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
@@ -71,7 +71,7 @@ Args.PRESETS = {
     "atari": {  # the paper's; CleanRL's longer runs have --target-entropy 0.89 --terminal-on-life-loss
         "total_steps": 1e5, "num_envs": 1, "learning_starts": 2e4, "train_every": 4, "batch_size": 64,
         "hidden": (512,), "lr": 3e-4, "critic_lr": 3e-4, "n_step": 1, "target_every": 8e3, "tau": 1,
-        "target_entropy": 0.98, "normalize_reward": False, "eval_every": 1e4,
+        "alpha": 1, "target_entropy": 0.98, "layer_norm": False, "normalize_reward": False, "eval_every": 1e4,
     },
 }  # fmt: skip
 
@@ -86,18 +86,14 @@ def convolutions(camera: common.Camera) -> list[nn.Module]:
     return [*layers, nn.Flatten()]
 
 
-def mlp(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for width in hidden:
-        layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True)]
-        inputs = width
-    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
-
-
 def network(spaces: common.Spaces, args: Args) -> nn.Sequential:
     """From an observation to one number for each action."""
     layers, inputs = common.trunk(spaces, convolutions)
-    return nn.Sequential(*layers, *mlp(inputs, args.hidden, spaces.action_size))
+    for width in args.hidden:
+        norm = [nn.LayerNorm(width)] if args.layer_norm else []
+        layers += [nn.Linear(inputs, width), *norm, nn.ReLU(inplace=True)]
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, spaces.action_size))
 
 
 def mask_illegal(scores: Tensor, obs: Tensor, spaces: common.Spaces) -> Tensor:

@@ -56,6 +56,7 @@ CHANGES = {  # from each format to the next
         Change("state", ["fqi", "her"], add={"reward_size": NO_REWARDS}),
         Change("args", ["fqi"], add={"action_mask": False, "min_support": 0.0}),
         Change("args", ["iql"], add={"max_reward_size": 0.0, "goal_cost": False}),
+        Change("args", ["dqn", "sac_discrete"], add={"layer_norm": False}),
         Change("args", MASKING_SCRIPTS, add={"action_mask": False}),
     ],
 }

@@ -1,4 +1,7 @@
-"""Each script solves its default environment with its default flags. Run these with -m slow."""
+"""Each script solves its default environment with its default flags. Run these with -m slow.
+
+test_quick_learning.py has a shorter task for every run of the tests.
+"""
 
 import pytest
 from support import ONLINE_SCRIPTS, read_json, script
@@ -21,8 +24,9 @@ def test_the_default_command_solves_its_environment(name, tmp_path):
     assert solves(name, tmp_path)
 
 
-def test_pqn_solves_a_task_whose_values_are_far_from_unit_size(tmp_path):
-    assert solves("pqn", tmp_path, env="Acrobot-v1")
+@pytest.mark.parametrize("name", ["dqn", "pqn", "rainbow", "sac_discrete"])
+def test_a_value_learner_finds_a_goal_that_random_play_seldom_reaches(name, tmp_path):
+    assert solves(name, tmp_path, env="Acrobot-v1")
 
 
 @pytest.mark.parametrize("relabel", [True, False])

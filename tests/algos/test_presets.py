@@ -16,6 +16,8 @@ FAMILIES = {
     "mujoco": ("mujoco", "Hopper-v5"),
     "atari": ("ale_py", "BreakoutNoFrameskip-v4"),
     "minatar": ("minatar", "MinAtar/Breakout-v0"),
+    "tianshou": ("mujoco", "Hopper-v5"),
+    "batched": ("envpool", "envpool:Pendulum-v1"),
     "fetch": ("goal_envs", "goal_envs:Walk"),  # stands in for a robot with goals
 }
 
@@ -28,7 +30,7 @@ PQN = """--num-envs 128 --rollout-steps 32 --epochs 2 --batch-size 128 --q-lambd
 ONE_UPDATE_A_STEP = "--num-envs 1 --train-every 1 --gradient-steps 1 --n-step 1 --buffer-size 1e6"
 PUBLISHED = {
     ("dqn", "atari"): REPLAYED_ATARI
-    + """ --no-double-q --no-dueling --no-prioritized --n-step 1 --huber --learning-starts 5e4
+    + """ --no-double-q --no-dueling --no-prioritized --n-step 1 --huber --learning-starts 5e4 --no-layer-norm
     --target-every 1e4 --optimizer rmsprop --lr 2.5e-4 --epsilon-start 1 --epsilon-end 0.1
     --exploration-fraction 0.02 --optimizer-kwargs '{"alpha": 0.95, "eps": 0.003125, "centered": true}'""",
     ("rainbow", "atari"): REPLAYED_ATARI
@@ -42,6 +44,9 @@ PUBLISHED = {
     ("ddpg", "mujoco"): ONE_UPDATE_A_STEP
     + """ --hidden 400 300 --batch-size 64 --lr 1e-4 --critic-lr 1e-3 --critic-weight-decay 1e-2 --tau 1e-3
     --noise ou --noise-std 0.2 --ou-theta 0.15 --total-steps 2.5e6""",
+    ("ddpg", "tianshou"): ONE_UPDATE_A_STEP
+    + """ --hidden 256 256 --batch-size 256 --lr 1e-3 --critic-lr 1e-3 --critic-weight-decay 0 --tau 5e-3
+    --noise gaussian --noise-std 0.1 --learning-starts 25e3 --no-normalize-obs""",
     ("td3", "mujoco"): ONE_UPDATE_A_STEP
     + """ --hidden 400 300 --batch-size 100 --lr 1e-3 --critic-lr 1e-3 --tau 5e-3 --learning-starts 1e3
     --total-steps 1e6 --policy-delay 2 --noise-std 0.1 --no-normalize-obs""",
@@ -107,6 +112,7 @@ def test_a_preset_learns_on_its_family_and_the_config_holds_its_values(name, pre
     pytest.importorskip(package)
     sizes = tiny_flags(name, env=env, total_steps=24)
     sizes |= {"num_envs": 1} if "num_envs" in sizes else {}
+    sizes |= {"action_bins": 3} if preset == "batched" and "action_bins" in fields(name) else {}
     sizes |= {"env_kwargs": {"continuous": True}} if preset == "fetch" else {}
     assert command(name, "--preset", preset, "--run-dir", folder, *words(sizes)) == 0
     stored = read_json(folder / "config.json")["args"]
