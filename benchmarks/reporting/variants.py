@@ -104,7 +104,8 @@ class Variant:
     def area(self, run: Run) -> float:
         """Under the run's curve, over its budget. A point stands for the steps since the one before it."""
         log = self.returns(run)
-        if not (run.result and len(log)):
+        stopped_at_return = run.flags.get("stop_at_return") is not None and run.steps < run.budget
+        if not run.result or len(log) < (1 if stopped_at_return else 2):  # else one point is only its end
             return math.nan
         ends = [*log[:-1, 0], max(run.steps, run.budget)]  # a run that stopped early keeps its last return
         return float(np.average(log[:, 1], weights=np.diff(ends, prepend=0)))

@@ -231,6 +231,12 @@ def test_a_lone_last_evaluation_leaves_the_steps_to_the_training_curve(here):
     assert column("scores", "steps_to_target") == ["40"]
 
 
+def test_a_lone_last_evaluation_has_no_area(here):
+    write_run(here / "runs/a", 9, episodes=[], evaluations=[(100, 9)])
+    run()
+    assert column("scores", "area") == [""]
+
+
 def test_a_run_that_stopped_at_its_return_has_that_target_and_keeps_its_last_return(here):
     logs = {"episodes": [(50, 0), (100, 4)], "evaluations": [(100, 9)]}
     write_run(here / "runs/a", 9, total_steps=400, stop_at_return=8, **logs)

@@ -1,6 +1,7 @@
 """Reading a suite, and refusing a bad one before any run starts."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from support import ROOT, read_json
 import common
 from benchmarks.formats import checks, suite
 from benchmarks.playing import scripts
-from benchmarks.sweeping import planning
+from benchmarks.sweeping import planning, search
 from plainrun.source import source_hash
 
 SHIPPED = sorted((ROOT / "benchmarks" / "suites").glob("*.toml"))
@@ -57,6 +58,19 @@ def test_a_shipped_suite_reads_and_its_flags_parse(path):
         script_path = planning.find_script(entry.script, path.parent)
         with checks.naming(f"[{entry.name}]"), scripts.load(script_path, needs=("Args",)) as script:
             assert planning.parse_flags(script, {"env": entry.envs[0]} | entry.flags).env == entry.envs[0]
+
+
+def manuals_examples(page):
+    return re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+
+
+def test_the_manuals_suites_and_search_pass_their_checks(path):
+    assert [len(plan(path, text)) for text in manuals_examples("sweeps.md")] == [10, 6]
+    top = 'env = ["CartPole-v1", "Pendulum-v1"]\nseeds = [1]\n'
+    ranges, published = manuals_examples("reports.md")
+    assert len(read(path, top + ranges + "[ppo]").ranges) == 2 and read(path, TOP + published)
+    path.write_text(*manuals_examples("tuning.md"))
+    assert list(search.read(path).ranges) == ["lr", "epochs", "hidden"]
 
 
 def test_entries_take_the_files_settings_and_override_them(path):

@@ -19,6 +19,7 @@ from stand_ins import (
 )
 
 from benchmarks import evaluate
+from benchmarks.reporting import grouping
 from benchmarks.sweeping import processes
 
 
@@ -66,6 +67,8 @@ def test_a_recorded_source_whose_folder_is_gone_runs_again_only_for_a_dataset(he
     assert run("--results", "results", "--out", "third") == 0
     assert started == [2, 1, 5, 2, 6]
     assert (here / RECORD.format(2)).read_text() == first_record
+    variants = grouping.group(grouping.find_runs([here / "results/records/bc"]))["CartPole-v1"]
+    assert [len(variant.runs) for variant in variants] == [2]  # the data came out the same
 
     (here / "suite.toml").write_text(CLONING.replace("episodes = 2", "episodes = 4"))
     assert run("--results", "results") == 2
