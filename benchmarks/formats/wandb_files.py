@@ -48,7 +48,7 @@ def offline_logs(folder: Path, run_id: str) -> list[Path]:
 
 def records(log: Path) -> Iterator[tuple[Any, int]]:
     """Those before any damage, and where each ends. W&B has no reader in Python for these LevelDB logs."""
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     data, pieces = log.read_bytes(), b""
     for start in range(0, len(data), BLOCK):

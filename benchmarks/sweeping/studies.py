@@ -49,9 +49,13 @@ def with_its_own_code(study: optuna.Study, out: Path, script: Path) -> str:
 
 def require_same_search(study: optuna.Study, spec: Search, default: Job, out: Path) -> None:
     """Trials can be compared only if all of this stays the same."""
-    entry = spec.entry
-    parts = {"code": default.source_hash, "env": entry.envs, "seeds": entry.seeds, "score": spec.score}
-    parts |= {"flags": entry.flags, "ranges": spec.ranges, "input files": default.inputs}
+    parts: dict[str, object] = {
+        "code": default.source_hash,
+        "env": spec.entry.envs,
+        "seeds": spec.entry.seeds,
+    }
+    parts |= {"score": spec.score, "flags": spec.entry.flags, "ranges": spec.ranges}
+    parts |= {"input files": default.inputs}
     for name, part in parts.items():
         text = json.dumps(part, sort_keys=True, default=str)
         if name not in study.user_attrs:

@@ -17,6 +17,7 @@ from stand_ins import in_this_process, status_of
 from benchmarks import tune
 from benchmarks.sweeping import jobs, planning, pool, processes, search, tether
 from plainrun.errors import BadInput
+from plainrun.logs import rounded
 from plainrun.old_formats import FORMAT
 
 optuna = pytest.importorskip("optuna")
@@ -90,7 +91,7 @@ def test_the_best_setting_and_the_defaults_are_scored_on_new_seeds(runs, capsys)
     assert len(trials) == 8 and all(1e-4 <= lr <= 0.1 for lr in trials)
     for label, lr in {"defaults": support.script("ppo").Args().lr, "tuned   ": best}.items():
         scores = known_score(lr, 8.5), known_score(lr, 8), known_score(lr, 9)
-        assert "{} mean {:.1f} of {:.1f}, {:.1f}\n".format(label, *scores) in output
+        assert "{} mean {} of {}, {}\n".format(label, *map(rounded, scores)) in output
     assert output.endswith(f"--eval-episodes 1 --lr {best}\n") and "did not beat" not in output
 
 
