@@ -42,7 +42,7 @@ class Args(common.RunArgs):
     memory_size: common.Size = 32  # width of the LSTM
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     initial_std: common.Positive = 1.0  # a Gaussian policy's first spread, where actions span -1 to 1
-    lr: common.NonNegative = 2e-3  # learning rate
+    lr: common.NonNegative = 1e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     optimizer: common.OptimizerName = "adam"  # the update rule; the paper's is Adam
     optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON for the optimiser, such as momentum
@@ -87,6 +87,8 @@ class Actor(nn.Module):
         super().__init__()
         self.spaces, self.normalizer = spaces, common.Normalizer(spaces.obs_size, args.normalize_obs)
         self.lstm = nn.LSTM(spaces.obs_size, args.memory_size)
+        for gate in self.lstm.get_parameter("weight_hh_l0").detach().chunk(4):
+            nn.init.orthogonal_(gate, math.sqrt(2))  # torch's own start forgets within a few steps
         self.feature_size = spaces.obs_size + args.memory_size + (spaces.action_size if spaces.masked else 0)
         self.net = mlp(self.feature_size, args.hidden, spaces.action_size, gain=0.01)  # starts nearly uniform
         log_std = torch.full([spaces.action_size], math.log(args.initial_std))
@@ -115,8 +117,9 @@ class Actor(nn.Module):
         return torch.cat(features)
 
     def forward(self, obs: Tensor) -> common.Distribution:
-        """The policy at the next step of the episode that `reset` began."""
-        [features], self.memory = self.remember(obs[None], self.memory.to(obs.device))
+        """The policy at the next step of the episodes that `reset` began, one for each row of `obs`."""
+        memory = self.memory.to(obs.device).expand(-1, obs.shape[0], -1).contiguous()
+        [features], self.memory = self.remember(obs[None], memory)
         return self.distribution(self.net(features), obs)
 
     def distribution(self, output: Tensor, obs: Tensor) -> common.Distribution:

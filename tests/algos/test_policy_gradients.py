@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from mathematics import close, rollout_of, spaces_of, spy
-from support import outcome, script, train, walk
+from support import checkpoint, outcome, script, train, walk
 from torch import distributions, tensor
 from torch.func import functional_call, jacrev
 
@@ -194,7 +194,7 @@ def test_acer_replays_whole_segments_with_their_behaviour_policy(poisson, tmp_pa
     for _, (rollout, behaviour) in samples:
         assert close(rollout.obs[1:], (rollout.obs[:-1] + 1) % 3)
         assert close(behaviour, actor(rollout.obs), 1e-6)
-    assert len(common.read_checkpoint(tmp_path)["state"]["replay"]["filled"][0]) == 6
+    assert len(checkpoint(tmp_path)["state"]["replay"]["filled"][0]) == 6
 
 
 def test_a_new_network_is_not_an_odd_function():

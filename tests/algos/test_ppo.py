@@ -98,6 +98,24 @@ def test_one_copys_new_episode_leaves_the_others_memories():
     torch.testing.assert_close(features[:, 0], torch.cat([undisturbed[:2, 0], restarted[:, 0]]))
 
 
+def test_a_batch_of_episodes_is_played_as_each_would_be_alone():
+    actor, obs = ppo_lstm.Actor(spaces_of(Box(-1, 1, (1,))), ppo_lstm.Args()), torch.randn(4, 3, 2)
+    together = torch.stack([actor.best_action(step) for step in obs])
+    for copy in range(3):
+        actor.reset()
+        alone = torch.cat([actor.best_action(step[copy, None]) for step in obs])
+        assert close(together[:, copy], alone, 1e-7)
+
+
+def test_a_new_memory_still_holds_what_it_saw_eight_steps_ago():
+    """With torch's own start, a tune of eight notes is seldom learned: the last ones all look alike."""
+    actor, obs = ppo_lstm.Actor(spaces_of(Discrete(2)), ppo_lstm.Args()), torch.zeros(9, 2, 2)
+    obs[0, 0] = 1
+    features, _ = actor.remember(obs, torch.zeros(2, 2, 32))
+    trace = (features[:, 0, 2:] - features[:, 1, 2:]).norm(dim=-1)
+    assert trace[-1] > 0.05 * trace[0]
+
+
 def moved(part, trained, untrained):
     """The names of the weights in which two runs differ."""
     first, second = (checkpoint(run)["state"][part] for run in (trained, untrained))
