@@ -2,11 +2,48 @@
 
 import re
 
+import gymnasium as gym
 import numpy as np
 import pytest
+import support
 import torch
 from editing import edited, train, train_twice
-from support import ROOT, checkpoint, curves, outcome, read_json, rows
+from gymnasium.spaces import Box, Discrete
+from support import ROOT, checkpoint, curves, outcome, rows
+from tiny_envs import Walk
+
+
+class Ladder(Walk):
+    """A Walk that pays, at each step, the difficulty with which its episode began."""
+
+    difficulty = 1.0
+
+    def set_difficulty(self, difficulty):
+        self.difficulty = difficulty
+
+    def reset(self, **kwargs):
+        self.pay = self.difficulty
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.pay, *rest
+
+
+class Lottery(gym.Env):
+    """Pays its ticket, -1 or 1, at each of three steps. Only the info shows the ticket."""
+
+    observation_space, action_space = Box(0, 1, (1,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.ticket, self.steps = float(self.np_random.choice([-1, 1])), 0
+        return np.zeros(1, np.float32), {"state": [self.ticket]}
+
+    def step(self, action):
+        self.steps += 1
+        return np.zeros(1, np.float32), self.ticket, False, self.steps == 3, {"state": [self.ticket]}
+
 
 PAGE = (ROOT / "docs" / "recipes.md").read_text()
 RECIPES = dict(re.findall(r"^## (.*?)\n.*?```diff\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL))
@@ -16,14 +53,21 @@ FLAGS = {
     "A Lagrangian cost": {},
     "An extra replay field": BOX,
     "Periodic network resets": BOX | {"reset_every": 32},
-    "A camera beside a vector": {"env": "editing:Lamp"},
+    "A curriculum": {"env": Ladder},
+    "A privileged critic": {"env": Lottery},
+    "From demonstrations to PPO": BOX | {"warmup_steps": 32},
 }
+
+
+def clone_of(folder, **flags):
+    return support.train("bc", folder / "clone", env="editing:Costly", **flags)
 
 
 @pytest.mark.parametrize("title", RECIPES)
 def test_a_recipe_resumes_exactly_and_its_policy_loads(title, tmp_path):
     mine = edited(RECIPES[title], tmp_path)
-    policy = mine.load_policy(train_twice(mine, tmp_path, **FLAGS[title]))
+    flags = FLAGS[title] | ({"init": clone_of(tmp_path, **BOX)} if "demonstrations" in title else {})
+    policy = mine.load_policy(train_twice(mine, tmp_path, **flags))
     assert policy(policy.spaces.observation_space.sample()) in policy.spaces.action_space
 
 
@@ -64,8 +108,32 @@ def test_a_reset_renews_the_networks_but_not_at_the_last_step(tmp_path):
     assert not torch.equal(weights[46], weights[48])
 
 
-def test_the_camera_and_the_vector_are_both_used(tmp_path):
-    mine = edited(RECIPES["A camera beside a vector"], tmp_path)
-    sizes = {"total_steps": 2048, "rollout_steps": 64, "batch_size": 64, "epochs": 4, "hidden": (32,)}
-    folder = train(mine, tmp_path / "run", env="editing:Lamp", eval_episodes=20, lr=5e-3, **sizes)
-    assert read_json(folder / "result.json")["eval_return_mean"] == 2  # either part alone gives 1.5
+def test_the_curriculum_follows_progress_in_training_and_leaves_evaluation_at_full_difficulty(tmp_path):
+    mine = edited(RECIPES["A curriculum"], tmp_path)
+    flags = {"env": Ladder, "max_episode_steps": 1, "eval_every": 16, "eval_episodes": 1}
+    folder = train(mine, tmp_path / "run", **flags)
+    paid = [float(row["return"]) for row in rows(folder / "episodes.csv")]
+    assert paid[8::16] == pytest.approx([0, 1 / 3, 2 / 3, 1, 1, 1], abs=1e-3)  # amid each of six rollouts
+    assert [float(row["return_mean"]) for row in rows(folder / "eval.csv")] == [1] * 6
+
+
+def test_the_privileged_critic_learns_a_value_that_only_the_info_shows(tmp_path):
+    """With gamma 0.5 a ticket is worth twice its pay, if each step is paired with its own episode's."""
+    mine = edited(RECIPES["A privileged critic"], tmp_path)
+    flags = {"gamma": 0.5, "normalize_reward": False, "total_steps": 640, "batch_size": 16, "log_every": 16}
+    folder = train(mine, tmp_path / "run", env=Lottery, lr=0.005, **flags)
+    assert curves(folder)["losses/value_loss"][-1][1] < 0.01
+    assert mine.load_policy(folder).network.net[0].in_features == 1
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_ppo_acts_as_the_clone_until_the_critic_has_warmed_up(continuous, tmp_path):
+    mine = edited(RECIPES["From demonstrations to PPO"], tmp_path)
+    flags = {"env_kwargs": {"continuous": continuous}, "hidden": (8, 8)}
+    clone = clone_of(tmp_path, **flags)
+    folder = train(mine, tmp_path / "run", **flags, init=clone, warmup_steps=48, keep_every=48)
+    cloned = support.script("bc").load_policy(clone).network
+    obs = torch.randn(50, cloned.spaces.obs_size)
+    warm, trained = (mine.load_policy(folder / f"step-{step}.pt").network for step in (48, 96))
+    assert torch.equal(warm.net(warm.normalizer(obs)), cloned(obs))
+    assert not torch.equal(trained.net(trained.normalizer(obs)), cloned(obs))
