@@ -21,20 +21,23 @@ def episode_seed(stream: str, *key: int) -> int:
 
 @contextmanager
 def seeded_libraries(seed: int) -> Iterator[None]:
-    """Inside, torch's global generator follows this seed, and so does the entropy that NumPy gives out.
+    """Inside, the global generators of Python and torch follow this seed, and so does fresh entropy.
 
-    Many environments call `default_rng(seed)` in each reset, which for None no run could repeat.
+    Many environments call `default_rng(seed)` or `random.seed(seed)` in each reset, which for None no run
+    could repeat. Python's is not put back: no script draws from it, and the episode's steps may.
     """
     torch = sys.modules.get("torch")  # a worker has it only if its environment does
     source: Any = np.random.bit_generator
-    entropy, torch_state = source.randbits, torch and torch.get_rng_state()
+    entropy, seed_python, torch_state = source.randbits, random.seed, torch and torch.get_rng_state()
     source.randbits = random.Random(seed).getrandbits
+    random.seed = lambda a=None, version=2: seed_python(seed if a is None else a, version)
+    random.seed()
     if torch:
         torch.default_generator.manual_seed(seed)
     try:
         yield
     finally:
-        source.randbits = entropy
+        source.randbits, random.seed = entropy, seed_python
         if torch:
             torch.set_rng_state(torch_state)
 
@@ -68,7 +71,6 @@ def build_apart(seed: int, build: Callable[[], T]) -> T:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with seeded_libraries(seed):
-            random.seed(seed)
             np.random.seed(seed)
             return build()
     finally:

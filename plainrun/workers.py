@@ -6,7 +6,6 @@ Unlike one of multiprocessing's, it runs none of the user's main program and imp
 
 import os
 import pickle
-import random
 import signal
 import subprocess
 import sys
@@ -139,8 +138,6 @@ def serve() -> None:
                 if method == "build":
                     copy, result = build(*args), None
                 else:
-                    if method == "reset":
-                        random.seed(args[0])  # here it is this copy's alone
                     result = getattr(copy, method)(*args)
                 answer = cloudpickle.dumps((None, result))
             except BadInput as error:

@@ -143,6 +143,20 @@ class Lottery(Shift):
         return self.drawn
 
 
+class Raffle(Shift):
+    """Its level comes from Python's global generator. It may pass each seed to that, None included."""
+
+    def __init__(self, reseeds):
+        self.reseeds = reseeds
+
+    def begin(self, seeded):
+        if self.reseeds:
+            random.seed(0 if seeded else None)
+
+    def level(self):
+        return random.random()
+
+
 class Dial(Shift):
     """Its level is its `copy_index`, plus what `turn` had added when the episode began."""
 

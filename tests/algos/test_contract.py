@@ -333,8 +333,9 @@ def test_a_policy_builds_no_environment_and_uses_no_random_numbers(name, finishe
     before = support.comparable(pack(random_state(torch.device("cpu"))))
     with mock.patch("tiny_envs.Walk", side_effect=AssertionError):
         policy = script(name).load_policy(alone)
-    assert score(policy, "select") == score(policy, "select")
+    policy(policy.spaces.observation_space.sample())
     assert support.comparable(pack(random_state(torch.device("cpu")))) == before
+    assert score(policy, "select") == score(policy, "select")
 
 
 def handles(name, actions):

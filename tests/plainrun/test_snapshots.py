@@ -78,6 +78,13 @@ def test_an_environments_own_generator_goes_on(way, resumed):
     assert len(set(returns(resumed("lasting_envs:Lottery", env_kwargs={"way": way})))) == 16
 
 
+@pytest.mark.parametrize("reseeds", [False, True])
+def test_one_copy_that_draws_from_pythons_global_generator_repeats_and_so_do_evaluations(reseeds, resumed):
+    folder = resumed("lasting_envs:Raffle", env_kwargs={"reseeds": reseeds}, eval_every=16, eval_episodes=2)
+    assert len(set(returns(folder))) == 16
+    assert len({row["return_mean"] for row in rows(folder / "eval.csv")}) == 1
+
+
 def test_a_wrappers_state_goes_on(resumed):
     resumed(lambda: Novelty(gym.wrappers.TimeLimit(Walk(), 5)))
 

@@ -98,9 +98,10 @@ def test_so_they_are_with_masks_images_and_numpys_global_generator(env, flags, t
     assert outcome(apart) == outcome(here)
 
 
-def test_pythons_global_generator_follows_the_seed_in_workers(tmp_path):
+def test_a_worker_has_pythons_global_generator_to_itself(tmp_path):
     first, second = (
-        train_on("dqn", tmp_path / n, "Dice", {"library": "python"}, parallel_envs=True) for n in "ab"
+        train_on("dqn", tmp_path / str(on), "Dice", {"library": "python"}, num_envs=1, parallel_envs=on)
+        for on in (True, False)
     )
     assert outcome(first) == outcome(second)
 
