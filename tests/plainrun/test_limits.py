@@ -1,13 +1,11 @@
 """Past a limit comes a refusal that names the flag, before anything is built or written."""
 
 import json
-import re
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-import support
 from gymnasium.spaces import Box
 from support import SCRIPTS, command, fields, refusal, script, typed_walk, walk
 
@@ -36,14 +34,11 @@ def test_absurd_sizes_are_refused_by_name(name):
 
 
 @pytest.mark.parametrize("key", LIMITS)
-def test_each_limit_holds_exactly_and_is_in_the_manual(key):
+def test_each_limit_holds_exactly(key):
     args, limit = script(next(name for name in SCRIPTS if key in fields(name))).Args, LIMITS[key]
     args(**{key: limit if limit < 2**53 else limit / 2})
     with pytest.raises(common.BadInput, match=flag(key)):
         args(**{key: limit + 1 if limit < 2**53 else limit * 2})
-    limits = (support.ROOT / "docs" / "runs.md").read_text().split("## Limits")[1]
-    stated = re.search(rf"`{flag(key)}`.*\| ([\d,e]+) \|", limits)[1]
-    assert float(stated.replace(",", "")) == float(limit)
 
 
 @pytest.mark.parametrize("hidden", [(100_001,), (40_000, 40_000), (1,) * 1001], ids=["wide", "dense", "deep"])

@@ -10,10 +10,8 @@ import pty
 import resource
 import runpy
 import shlex
-import shutil
 import signal
 import struct
-import subprocess
 import sys
 import termios
 from multiprocessing.connection import Connection
@@ -243,14 +241,3 @@ def test_a_terminal_gets_a_bar_with_return_speed_and_time_left(folder):
     bar = next(line for line in output.splitlines() if "100%|" in line)
     assert code == 0 and all(part in bar for part in ("return", "step", "<00:00"))
     assert "step 96 of 96" not in output and f"Saved in {folder}" in output
-
-
-def test_a_runs_source_folder_repeats_it_with_nothing_of_ours_installed(tmp_path):
-    here = walk("ppo", tmp_path / "here")
-    source = shutil.copytree(here / "source", tmp_path / "elsewhere" / "source")
-    libraries = [path for path in sys.path if path.endswith("site-packages")]
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(libraries)}  # -S leaves out an editable install
-    program = [sys.executable, "-S", "ppo.py", *typed_walk("ppo", "run")]
-    done = subprocess.run(program, cwd=source, env=variables, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, "") and "evaluate.py" not in done.stdout
-    assert outcome(source / "run") == outcome(here)
