@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from batched_envs import Alone, Clocks
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from played import (
     Dot,
     command,
@@ -50,11 +51,15 @@ def test_a_simulator_that_cannot_draw_is_refused():
     assert status == 2 and "render_mode" in error
 
 
-def poles(num_envs):
-    return gym.make_vec("CartPole-v1", num_envs, vectorization_mode="vector_entry_point")
+class Poles(CartPoleVectorEnv):
+    """Draws at every step, so that a longer episode leaves its generator elsewhere."""
+
+    def step(self, action):
+        self.np_random.random()
+        return super().step(action)
 
 
-@pytest.mark.parametrize("env", ["envpool:CartPole-v1", poles])
+@pytest.mark.parametrize("env", ["envpool:CartPole-v1", Poles])
 def test_two_policies_meet_the_same_episodes(env):
     def starts(policy):
         evaluate.evaluate(evaluate.Args(env=env, policy=policy, episodes=4, record=Path("data.npz")))

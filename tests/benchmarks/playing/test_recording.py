@@ -16,6 +16,7 @@ from support import script, train
 from tiny_envs import Counter
 
 from benchmarks import evaluate
+from plainrun.datasets import Dataset
 
 
 @pytest.mark.parametrize("truncate", [False, True])
@@ -80,6 +81,17 @@ def test_a_masked_run_acts_legally_and_records_the_environments_own_observations
     assert masks.mean() == 0.5 and np.take_along_axis(masks.reshape(100, -1, 4), taken, 2).all()
     goes_on = ~data["terminals"][:-1]
     assert np.array_equal(data["next_action_masks"][:-1][goes_on], masks[1:][goes_on])
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"nested": True}, {"nested": True, "inside": True}])
+def test_the_masks_of_a_recording_reach_a_script_that_learns_from_it(kwargs):
+    doors = {"env": "door_envs:Doors", "env_kwargs": kwargs}
+    evaluate.evaluate(evaluate.Args(policy="random", record=Path("data.npz"), **doors))
+    spaces = script("fqi").load_policy(train("fqi", "run", data="data.npz", **doors)).spaces
+    read = Dataset("data.npz", spaces, ["observations", "next_observations"])
+    for prefix in "", "next_":
+        masks = spaces.part(spaces.expand(read[f"{prefix}observations"]), "action_mask")
+        assert masks.tolist() == np.load("data.npz")[f"{prefix}action_masks"].tolist()
 
 
 def stamped():
