@@ -84,11 +84,8 @@ def freeze(value: Any, room: float = math.inf) -> Any:
         share = room / max(len(value), 2)
         if isinstance(value, dict):
             items = [(freeze(key, share), freeze(item, share)) for key, item in value.items()]
-            return (
-                "dict",
-                items,
-                getattr(value.default_factory if kind is defaultdict else kind, "__name__", ""),
-            )
+            factory = value.default_factory if isinstance(value, defaultdict) else kind
+            return "dict", items, getattr(factory, "__name__", "")
         return kind.__name__, [freeze(item, share) for item in value], getattr(value, "maxlen", None)
     if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
         return "tensor", freeze(value.numpy(force=True), room)

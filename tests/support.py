@@ -29,7 +29,7 @@ SCRIPTS = [name for name in ALL_SCRIPTS if name not in TEAM_SCRIPTS]
 DISCRETE_ONLY = {"acer", "dqn", "fqi", "pqn", "rainbow", "sac_discrete"}
 BOX_ONLY = {"crossq", "ddpg", "droq", "flashsac", "her", "iql", "sac", "td3", "tqc", "xqc"}
 PIXEL_SCRIPTS = ["dqn", "ppo", "pqn", "rainbow", "sac_discrete"]
-MASKING_SCRIPTS = ["dqn", "ppo", "ppo_lstm", "pqn", "rainbow", "sac_discrete"]
+MASKING_SCRIPTS = ["dqn", "fqi", "ppo", "ppo_lstm", "pqn", "rainbow", "sac_discrete"]
 ONLINE_SCRIPTS = [name for name in SCRIPTS if name not in ("bc", "iql")]  # those with training episodes
 
 # Each script takes those that it has.

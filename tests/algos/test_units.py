@@ -62,7 +62,7 @@ def test_rare_rewards_keep_their_ratios_and_stay_within_ten(size):
 
 @sampled(["a2c", "acer", "ppo", "ppo_lstm", "pqn", "reinforce", "trpo"], quick=["ppo", "pqn"])
 def test_opposite_rare_rewards_teach_different_things(name, tmp_path):
-    flags = {"total_steps": 1600 if name == "reinforce" else 400}  # it has one copy, and needs to try both
+    flags = {"total_steps": 1600}  # it must try both actions, or the two runs differ only in their unit
     flags |= {"rollout_steps": 200, "batch_size": 200} if name == "ppo" else {}
     first, second = (train_on(name, tmp_path / str(n), "Harvest", {"best": n}, **flags) for n in (0, 1))
     assert not torch.equal(policy_weights(first), policy_weights(second))
