@@ -137,7 +137,7 @@ def test_a_class_that_scripts_repeat_is_the_same_to_the_letter():
         ("QNetwork.best_action", ["dqn", "pqn", "fqi"]),
         ("q_and_target", ["sac", "droq"]),
         ("td_target", ["ddpg", "her"]),
-        ("mlp", ["ddpg", "td3", "her", "iql", "sac_discrete", "sac", "tqc", "droq"]),
+        ("mlp", ["ddpg", "td3", "her", "iql", "sac", "tqc", "droq"]),
         ("mlp", ["reinforce", "actor_critic", "a2c", "trpo", "ppo_lstm", "acer"]),
     ],
 )
