@@ -41,12 +41,12 @@ else:
 class Args(common.RunArgs):
     env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     preset: Literal["atari", "minatar"] | None = None  # take the defaults from PRESETS, below
-    total_steps: common.Size = 50_000  # environment steps, summed over all copies
+    total_steps: common.Size = 80_000  # environment steps, summed over all copies
     num_envs: common.Size = 8  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 1_000  # steps before the first update
-    train_every: common.Size = 4  # steps between rounds of learning
+    train_every: common.Size = 8  # steps between rounds of learning
     gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
@@ -56,15 +56,15 @@ class Args(common.RunArgs):
     optimizer: common.OptimizerName = "adam"  # the update rule; the paper's is RMSprop
     optimizer_kwargs: common.Json = field(default_factory=dict)  # JSON for the optimiser, such as momentum
     gamma: common.Fraction = 0.99  # discount
-    target_every: common.Size = 100  # steps between updates of the target network
+    target_every: common.Size = 400  # steps between updates of the target network
     tau: common.Fraction = 1.0  # how far each update moves the target network; 1 copies the weights
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
     epsilon_end: common.Fraction = 0.02  # chance of a random action once that has finished falling
-    exploration_fraction: common.Fraction = 0.2  # share of the run over which epsilon falls
+    exploration_fraction: common.Fraction = 0.1  # share of the run over which epsilon falls
     huber: bool = False  # let the loss grow only linearly once an error passes 1
     double_q: bool = True  # the online network picks the next action (van Hasselt et al., 2016)
     dueling: bool = True  # learn a state value and advantages (Wang et al., 2016)
-    n_step: common.Size = 2  # rewards in a target before it bootstraps
+    n_step: common.Size = 5  # rewards in a target before it bootstraps
     prioritized: bool = False  # replay large errors more often (Schaul et al., 2016)
     priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
     priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run
@@ -87,7 +87,7 @@ Args.PRESETS = {
     "minatar": {  # our own measured setting
         "total_steps": 1e6, "num_envs": 64, "buffer_size": 1e5, "learning_starts": 5e3, "train_every": 64,
         "hidden": (128,), "layer_norm": False, "lr": 2e-3, "epsilon_end": 0.1, "exploration_fraction": 0.2,
-        "n_step": 3, "normalize_reward": False,
+        "target_every": 100, "n_step": 3, "normalize_reward": False,
     },
 }  # fmt: skip
 
