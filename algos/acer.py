@@ -86,7 +86,7 @@ class Actor(nn.Module):
         return self.forward(obs).argmax(-1)
 
     def sample_action(self, obs: Tensor) -> Tensor:
-        return self.forward(obs).multinomial(1).squeeze(-1)
+        return common.sample_categorical(self.forward(obs).log())
 
 
 class SegmentReplay:
