@@ -80,11 +80,11 @@ def test_the_policy_learns_the_best_actions(name, continuous, tmp_path):
     """A Gaussian gets no bounds: while it is wide, clipping would put its best mean outside them."""
     bounded = name in BOX_ONLY
     flags = {"lr": 0.005, "alpha": 0.05, "learning_starts": 100} if bounded else {}
-    if name in ("droq", "xqc"):  # normalised layers are noisy with few units and small batches
+    if name in ("droq", "xqc", "flashsac"):  # normalised layers are noisy with few units and small batches
         flags |= {"hidden": (16,), "critic_hidden": (16,), "batch_size": 128}
     if name == "droq":
         flags |= {"critic_lr": 0.01}
-    if name == "xqc":  # its actor is updated less often, and its support must hold these negative rewards
+    if name in ("xqc", "flashsac"):  # a delayed actor, and a support that must hold these negative rewards
         flags |= {"lr": 0.02, "train_every": 2, "atoms": 21, "v_min": -4, "v_max": 1}
     if name in ("reinforce", "actor_critic"):  # fewer samples an update, so smaller steps
         flags = {"lr": 0.005, "total_steps": 600}
