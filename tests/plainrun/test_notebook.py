@@ -41,9 +41,10 @@ def cell(tmp_path_factory):
         shown = []
 
         def show(message):
-            shown.append(text := message["content"].get("text", ""))
-            if interrupt_at and interrupt_at in text:
-                kernel.interrupt_kernel()
+            text = message["content"].get("text", "")
+            if interrupt_at and interrupt_at in text and interrupt_at not in "".join(shown):
+                kernel.interrupt_kernel()  # once, as a second press would not wait for the save
+            shown.append(text)
 
         reply = client.execute_interactive(code, output_hook=show, timeout=120)
         return "".join(shown), reply["content"].get("ename")
