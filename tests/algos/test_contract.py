@@ -405,7 +405,9 @@ def test_an_output_of_zero_explores_around_the_middle_of_lopsided_bounds(name, f
     with mock.patch.object(Spaced, "step", autospec=True, side_effect=Spaced.step) as step:
         train(name, folder, **flags)
     offsets = (np.array([call.args[1] for call in step.call_args_list]) - [3, 4]) / [1, 5]
-    assert (abs(offsets.mean(0)) < 0.4 * offsets.std(0)).all() and (offsets.std(0) > 0.05).all()
+    assert (abs(offsets.mean(0)) < 0.4 * offsets.std(0)).all()
+    least = math.exp(-4) / 2 if name == "flashsac" else 0.05  # there, an output of 0 is a log_std of -4
+    assert (offsets.std(0) > least).all()
 
 
 @pytest.mark.parametrize("name", sorted(set(SCRIPTS) - set(PIXEL_SCRIPTS)))
