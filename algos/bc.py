@@ -16,6 +16,7 @@ There is no environment loop, so in every flag a step is one sample trained on, 
 """
 
 import copy
+import itertools
 import math
 import sys
 from collections.abc import Iterable
@@ -175,10 +176,9 @@ def train(args: Args) -> Path:
         args.optimizer, groups, args.optimizer_kwargs, lr=args.lr, weight_decay=args.weight_decay
     )
     if args.lr_find:
+        steps = (learn(actor, optimizer, data, draw(training, args.batch_size)) for _ in itertools.count())
         with run.cleanup:
-            return common.find_lr(
-                lambda: learn(actor, optimizer, data, draw(training, args.batch_size)), optimizer, args
-            )
+            return common.find_lr(steps, optimizer, args)
     best_actor, patience = copy.deepcopy(actor), Patience(args.min_improvement)
     epoch_size = args.epoch_batches * args.batch_size or len(training)
     state = {

@@ -63,7 +63,7 @@ class Args(common.RunArgs):
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     action_mask: bool = True  # if the environment offers a mask, take only the actions that it allows
-    min_support: common.Fraction = 0.05  # with --data, drop actions this much less likely than the likeliest
+    min_support: common.Fraction = 0.05  # with --data, drop actions under this share of the top chance
     support_steps: common.Size = 1_000  # with --data, gradient steps to learn how likely each action was
 
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,8 @@ def smoothed_losses(loss_at: Callable[[float], float], rates: Iterable[float]) -
     return losses
 
 
-def find_lr(learn: Callable[[], float], optimizer: torch.optim.Optimizer, args: Any) -> Path:
-    """Suggest a rate, and give the path of the picture. `learn` takes one step, and returns its loss.
+def find_lr(steps: Iterator[float], optimizer: torch.optim.Optimizer, args: Any) -> Path:
+    """Suggest a rate, and give the path of the picture. `steps` yields the loss of each gradient step.
 
     `args` has bc.py's flags that start with lr_find.
     """
@@ -42,7 +42,7 @@ def find_lr(learn: Callable[[], float], optimizer: torch.optim.Optimizer, args: 
     def loss_at(rate: float) -> float:
         for group in optimizer.param_groups:
             group["lr"] = rate
-        return learn()
+        return next(steps)
 
     rates = (np.geomspace if args.lr_find_scale == "log" else np.linspace)(first, last, args.lr_find_batches)
     losses = smoothed_losses(loss_at, rates.tolist())
