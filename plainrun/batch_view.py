@@ -47,7 +47,7 @@ class BatchView:
         mask = np.ones((len(self), sizes.sum())) if mask is None else np.reshape(mask, (len(self), -1))
         require(mask.shape[1] == sizes.sum(), f"an action mask must have {sizes.sum()} entries{IGNORE}")
         require(((mask == 0) | (mask == 1)).all(), f"an action mask is 1 if legal, and else 0{IGNORE}")
-        stuck = ~np.maximum.reduceat(mask, sizes.cumsum() - sizes, axis=1).all(1)
+        stuck = np.asarray(~np.maximum.reduceat(mask, sizes.cumsum() - sizes, axis=1).all(1))
         parts = obs if isinstance(self.env.single_observation_space, Dict) else {"observation": obs}
         return parts | {"action_mask": mask.astype(np.int8)}, stuck
 

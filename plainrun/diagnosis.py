@@ -17,7 +17,7 @@ ANY_ACTIONS = ["ppo", "ppo_lstm"]
 SINGLE_ACTIONS = [*ANY_ACTIONS, "a2c", "actor_critic", "reinforce", "trpo"]
 TAKERS = {
     "Discrete": [*SINGLE_ACTIONS, "acer", "dqn", "fqi", "pqn", "rainbow", "sac_discrete"],
-    "Box": [*SINGLE_ACTIONS, "crossq", "ddpg", "droq", "sac", "td3", "tqc", "xqc"],
+    "Box": [*SINGLE_ACTIONS, "crossq", "ddpg", "droq", "flashsac", "sac", "td3", "tqc", "xqc"],
     "unbounded Box": SINGLE_ACTIONS,
     "MultiDiscrete": ANY_ACTIONS,
     "MultiBinary": ANY_ACTIONS,

@@ -1,5 +1,6 @@
 """envpool's simulators, as `--env envpool:NAME`."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -21,7 +22,7 @@ class EnvPool(VectorEnv[Any, Any, Any]):
         kwargs |= {"max_episode_steps": max_episode_steps} if max_episode_steps else {}
         require(name in envpool.list_all_envs(), f"envpool has no {name}: see envpool.list_all_envs()")
         require(not {"seed", "batch_size"} & kwargs.keys(), "the run sets envpool's seed and batch_size")
-        self.build = lambda seed: envpool.make_gymnasium(name, num_envs=num_envs, seed=seed, **kwargs)
+        self.build = functools.partial(envpool.make_gymnasium, name, num_envs=num_envs, **kwargs)
         spec = envpool.make_spec(name, num_envs=num_envs, **kwargs)
         warnings.filterwarnings("ignore", ".*precision lowered by casting")  # of envpool's own bounds
         self.single_observation_space = spec.gymnasium_observation_space
@@ -40,7 +41,7 @@ class EnvPool(VectorEnv[Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         if seed is not None or self.pool is None:
             self.close_extras()
-            self.pool = self.build((seed or 0) % 2**30)  # copy i gets seed + i, as an int32
+            self.pool = self.build(seed=(seed or 0) % 2**30)  # copy i gets seed + i, as an int32
         obs, info = self.pool.reset(options=options)
         return obs, without_bookkeeping(info)
 

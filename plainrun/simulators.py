@@ -130,7 +130,8 @@ class Simulator:
         if not (isinstance(final_obs, np.ndarray) and final_obs.dtype.hasobject):
             return final_obs
         space, rows = self.env.single_observation_space, [obs for obs in final_obs if obs is not None]
-        return concatenate(space, rows, create_empty_array(space, len(rows)))
+        empty: Any = create_empty_array(space, len(rows))
+        return concatenate(space, rows, empty)
 
     def partial_reset(self, where: Array, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
         return self.read(*self.ask(self.env.reset, seed=seed, options={"reset_mask": where.copy()}))
@@ -147,7 +148,8 @@ class Simulator:
         others = np.arange(self.count) > 0
 
         def same(obs: Any, other_obs: Any) -> bool:
-            return data_equivalence(*(select(x, others, self.count) for x in (obs, other_obs)), exact=True)
+            obs, other_obs = select((obs, other_obs), others, self.count)
+            return data_equivalence(obs, other_obs, exact=True)
 
         self.reset(seed=0)
         first = self.obs
