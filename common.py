@@ -17,7 +17,6 @@ from plainrun.cameras import Camera
 from plainrun.datasets import Dataset, split_by_episode
 from plainrun.environments import make_env
 from plainrun.errors import BadInput, RunFailed, clear_errors, require, say
-from plainrun.files import read_checkpoint
 from plainrun.flag_types import (
     Count,
     EnvSource,
@@ -48,7 +47,7 @@ __all__ = [  # noqa: RUF022
     "Dataset", "split_by_episode", "make_optimizer", "OptimizerName", "Array", "LONGEST_EPISODE",
     "Count", "EnvSource", "Fraction", "Json", "Location", "NonNegative", "Positive", "Real", "Size", "Sizes",
     "BadInput", "RunFailed", "clear_errors", "require", "require_memory", "say",
-    "Goals", "find_lr", "read_checkpoint",
+    "Goals", "find_lr",
 ]  # fmt: skip
 
 T = TypeVar("T")
@@ -277,7 +276,7 @@ class Gaussian:
 
     def entropy(self) -> Tensor:
         """The mean over the batch."""
-        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1).mean()
 
 
 class Categorical:

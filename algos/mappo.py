@@ -238,7 +238,7 @@ def train(args: Args) -> Path:
             ratios.append(ratio.detach())
             policy_loss = clipped_policy_loss(ratio, advantage[batch], args.clip)
             value_loss = clipped_value_loss(value, old_value[batch], target[batch], args.value_clip)
-            entropy = pi.entropy() / (len(batch) if spaces.continuous else 1)  # Gaussian's sums over log_std
+            entropy = pi.entropy()
             loss = policy_loss + args.value_coef * value_loss - args.entropy_coef * entropy
             optimizer.zero_grad()
             loss.backward()

@@ -11,6 +11,7 @@ from support import script, train
 from torch import distributions, tensor
 
 import common
+from plainrun.files import read_checkpoint
 from algos import crossq, ddpg, droq, sac, td3
 
 
@@ -58,7 +59,7 @@ def test_the_actor_is_delayed_whatever_the_copies(name, actor_updates, num_envs,
     train(
         name, tmp_path, num_envs=num_envs, total_steps=30, learning_starts=6, train_every=4, gradient_steps=2
     )
-    state = common.read_checkpoint(tmp_path)["state"]
+    state = read_checkpoint(tmp_path)["state"]
     assert state["critic_optimizer"]["state"][0]["step"] == 12
     assert state["actor_optimizer"]["state"][0]["step"] == actor_updates
 
@@ -96,9 +97,9 @@ def test_the_temperature_moves_towards_the_target_also_after_a_resume(
     name, target_entropy, direction, tmp_path
 ):
     train(name, tmp_path, total_steps=40, alpha=1, target_entropy=target_entropy)
-    before = common.read_checkpoint(tmp_path)["state"]["log_alpha"].item()
+    before = read_checkpoint(tmp_path)["state"]["log_alpha"].item()
     script(name).train(script(name).Args(resume=tmp_path, total_steps=64))
-    assert direction * common.read_checkpoint(tmp_path)["state"]["log_alpha"] > direction * before > 0
+    assert direction * read_checkpoint(tmp_path)["state"]["log_alpha"] > direction * before > 0
 
 
 def test_crossq_normalises_both_halves_as_one_batch():
