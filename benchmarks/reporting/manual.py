@@ -1,0 +1,76 @@
+"""Write the tables of scores in the README and the manual from the stored records.
+
+    python -m benchmarks.reporting.manual
+
+Each table stands between a comment that names it, `<!-- scores: NAME -->`, and `<!-- end -->`.
+"""
+
+import re
+from functools import cache
+from pathlib import Path
+
+from ..formats import markdown
+from ..formats.markdown import Row
+from .grouping import find_runs, group
+from .variants import Variant
+
+HOME = Path(__file__).resolve().parents[2]
+PAGES = HOME / "README.md", HOME / "docs" / "benchmarks.md"
+HEADLINE_SCRIPTS = "ppo", "trpo", "dqn", "rainbow", "sac_discrete", "sac", "td3", "flashsac"
+HEADLINE_ENVS = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
+
+
+@cache
+def recorded(suite: str) -> dict[tuple[str, str], Variant]:
+    tasks = group(find_runs([HOME / "benchmarks" / "results" / suite]))
+    variants = {(variant.label, env): variant for env, own in tasks.items() for variant in own}
+    return dict(sorted(variants.items()))
+
+
+def score(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 50 else f"{value:.1f}"
+
+
+def headline() -> list[Row]:
+    means = {key: score(variant.scores("final").mean()) for key, variant in recorded("classic").items()}
+    return [
+        {"Script": f"`{name}`"} | {env: means.get((name, env), "") for env in HEADLINE_ENVS}
+        for name in HEADLINE_SCRIPTS
+        if any((name, env) in means for env in HEADLINE_ENVS)
+    ]
+
+
+def misses() -> list[Row]:
+    rows = []
+    for (name, env), variant in recorded("classic").items():
+        scores = variant.scores("final")
+        if variant.target is not None and (reached := (scores >= variant.target).sum()) < len(scores):
+            rows.append({"Entry": f"`{name}` on {env}", "Seeds at the target": f"{reached} of {len(scores)}"})
+    return rows
+
+
+def every_seed(suite: str) -> list[Row]:
+    return [
+        {
+            "Entry": f"`{name}` on {env}",
+            "Steps": f"{variant.first.budget:,}",
+            "Each seed": " / ".join(map(score, variant.scores("final"))),
+            "Mean": score(variant.scores("final").mean()),
+            "Published": "; ".join(f"{score(other.mean)} ({other.library})" for other in variant.published),
+        }
+        for (name, env), variant in recorded(suite).items()
+    ]
+
+
+def with_tables(page: str) -> str:
+    def filled(match: re.Match[str]) -> str:
+        name = match[1]
+        rows = headline() if name == "headline" else misses() if name == "misses" else every_seed(name)
+        return f"<!-- scores: {name} -->\n{markdown.table(rows)}\n<!-- end -->"
+
+    return re.sub(r"<!-- scores: (\S+) -->.*?<!-- end -->", filled, page, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(with_tables(path.read_text()))
