@@ -1,21 +1,15 @@
-"""Scripted teams for two of mpe2's tasks, which with random play set the scale of the teams suite.
+"""Scripted teams for two of mpe2's tasks. With random play, they set the scale of the teams suite.
 
-Each agent acts on its own observation alone, as a trained one does. This prints both scores on both tasks:
-
-    python benchmarks/scripted_teams.py
+Each agent acts on its own observation alone, as a trained one does. Give one to evaluate.py, as in
+--policy benchmarks.scripted_teams:spread.
 """
 
-import importlib
 import itertools
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, np.dtype[Any]]
-Script = Callable[[str, Array], int]  # from an agent's name and observation to its action
+from plainrun.arrays import Array
 
-EPISODES = 500
 COASTING = 0.4  # how far a unit of velocity carries an agent: a step of 0.1 s, over a damping of 0.25
 PUSH = 0.2  # how far one push carries it in the end
 
@@ -27,50 +21,20 @@ def steer(velocity: Array, target: Array) -> int:
     return 0 if abs(miss[axis]) < PUSH / 2 else 1 + 2 * axis + int(miss[axis] > 0)
 
 
-def spread(agent: str, obs: Array) -> int:
-    """Each works out the same pairing of agents with landmarks, the shortest, and heads for its own."""
+def own_landmark(obs: Array) -> Array:
+    """In the shortest pairing of agents with landmarks. Places are relative to this agent's."""
     landmarks, places = obs[4:10].reshape(3, 2), np.vstack([[0, 0], obs[10:14].reshape(2, 2)])
-    pairings = map(np.array, itertools.permutations(landmarks))
-    shortest = min(pairings, key=lambda goals: float(np.linalg.norm(goals - places, axis=1).sum()))
-    return steer(obs[:2], shortest[0])
+    pairings = np.array(list(itertools.permutations(landmarks)))
+    return np.asarray(pairings[np.linalg.norm(pairings - places, axis=2).sum(1).argmin(), 0])
 
 
-def speaker_listener(agent: str, obs: Array) -> int:
+def spread(observations: dict[str, Array]) -> dict[str, int]:
+    """All work out the same pairing, and each heads for its landmark. None avoids the others."""
+    return {agent: steer(obs[:2], own_landmark(obs)) for agent, obs in observations.items()}
+
+
+def speaker_listener(observations: dict[str, Array]) -> dict[str, int]:
     """The speaker names the goal's colour. Until it hears that, the listener heads for the middle."""
-    if agent == "speaker_0":
-        return int(obs.argmax())
-    landmarks, heard = obs[2:8].reshape(3, 2), obs[8:]
-    return steer(obs[:2], landmarks[heard.argmax()] if heard.any() else landmarks.mean(0))
-
-
-SCRIPTS: dict[str, Script] = {"simple_spread_v4": spread, "simple_speaker_listener_v4": speaker_listener}
-
-
-def returns(task: str, script: Script | None, episodes: int) -> Array:
-    """The team's summed return in each episode. Without a script, the agents play at random."""
-    env = importlib.import_module(f"mpe2.{task}").parallel_env()
-    random, totals = np.random.default_rng(0), np.zeros(episodes)
-    for episode in range(episodes):
-        observations, _ = env.reset(seed=episode)
-        while env.agents:
-            actions = {
-                agent: script(agent, obs) if script else random.integers(env.action_space(agent).n)
-                for agent, obs in observations.items()
-            }
-            observations, rewards, *_ = env.step(actions)
-            totals[episode] += sum(rewards.values())
-    return totals
-
-
-def main() -> None:
-    for task, script in SCRIPTS.items():
-        for name, player in ("random", None), ("scripted", script):
-            totals = returns(task, player, EPISODES)
-            error = totals.std(ddof=1) / EPISODES**0.5
-            print(
-                f"{task}, {name}: {totals.mean():.1f} +/- {error:.1f} (standard error, {EPISODES} episodes)"
-            )
-
-
-if __name__ == "__main__":
-    main()
+    velocity, landmarks, heard = np.split(observations["listener_0"], [2, 8])
+    goal = landmarks.reshape(3, 2)[heard.argmax()] if heard.any() else landmarks.reshape(3, 2).mean(0)
+    return {"speaker_0": int(observations["speaker_0"].argmax()), "listener_0": steer(velocity, goal)}
