@@ -13,6 +13,8 @@ from gymnasium.spaces import Tuple
 
 from plainrun.arrays import Env
 from plainrun.errors import require
+from plainrun.masks import offered_mask
+from plainrun.trial import plain_action
 
 
 class Parallel(gym.Env[Any, Any]):
@@ -72,7 +74,7 @@ def with_own_masks(names: Collection[str], info: Mapping[str, Any], masks: Any) 
 class Tuples(gym.Wrapper[Any, Any, Any, Any]):
     """A Gymnasium environment whose observations and actions are Tuples, with an entry for each agent.
 
-    All play to the episode's end, since each step needs an action from each.
+    A step needs an action from each, so one that has left is given its first, or the middle of its Box.
     """
 
     def __init__(self, env: Any) -> None:
@@ -82,20 +84,24 @@ class Tuples(gym.Wrapper[Any, Any, Any, Any]):
         self.action_space: Any = by_name(self.names, env.action_space, "action spaces")
 
     def infos(self, info: dict[str, Any]) -> dict[str, Any]:
-        masks = info.get("action_mask")
-        if masks is None and self.env.has_wrapper_attr("action_masks"):
-            masks = self.env.get_wrapper_attr("action_masks")()
-        return with_own_masks(self.names, info, masks)
+        masks = offered_mask(self.env, None, info)
+        return with_own_masks(self.names, info, masks() if callable(masks) else masks)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observations, info = self.env.reset(seed=seed, options=options)
+        self.agents = self.names
         return by_name(self.names, observations, "observations"), self.infos(info)
 
     def step(self, action: Any) -> Any:
-        observations, reward, terminated, truncated, info = self.env.step(tuple(map(action.get, self.names)))
+        spaces = self.action_space.items()
+        joint = tuple(action[name] if name in action else plain_action(space) for name, space in spaces)
+        observations, reward, *ends, info = self.env.step(joint)
         rewards, count = np.ravel(np.asarray(reward, float)), len(self.names)
         rewards = rewards.repeat(count) / count if len(rewards) == 1 else rewards  # the team's, shared out
-        over = np.logical_or(terminated, truncated).all()
-        ends = over and np.all(terminated), over and not np.all(terminated)
-        own = by_name(self.names, observations, "observations"), by_name(self.names, rewards, "rewards")
-        return *own, *(dict.fromkeys(self.names, flag) for flag in ends), self.infos(info)
+        terminated, truncated = (
+            by_name(self.names, np.repeat(flags, count if np.size(flags) == 1 else 1), "flags")
+            for flags in ends
+        )
+        self.agents = [name for name in self.agents if not (terminated[name] or truncated[name])]
+        observations = by_name(self.names, observations, "observations")
+        return observations, by_name(self.names, rewards, "rewards"), terminated, truncated, self.infos(info)

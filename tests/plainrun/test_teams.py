@@ -88,6 +88,16 @@ def test_tuples_are_a_team_whose_one_reward_is_shared_out(shared, rewards):
     assert reward == sum(rewards) and [info["return/agent_0"], info["return/agent_1"]] == rewards
 
 
+def test_an_agent_in_a_tuple_may_leave_before_the_others():
+    env = team(Toll)
+    obs, info = env.unwrapped.reset()
+    env.reset()
+    with mock.patch.object(Toll, "step", return_value=(obs, [1, 1], [False, True], False, info)) as step:
+        assert env.step(np.array([2, 1]))[0]["alive"].tolist() == [1, 0]
+        assert env.step(np.array([2, 1]))[2:4] == (False, False)
+    assert [call.args[0] for call in step.call_args_list] == [(3, 1), (3, 0)]
+
+
 def test_a_generator_is_saved_under_any_number_of_wrappers_and_methods_can_be_called():
     def buried():
         env = Relay()
