@@ -77,9 +77,10 @@ class TwoStep(Game):
 class Relay(Game):
     """Three unlike agents, whose best return is 4.
 
-    Only the scout knows at which end of a corridor the goal is. It shows a flag while the runner must wait.
-    If the runner's first move is right, each gets 1, and either way the scout leaves. A porter then joins for
-    one step, and gets 1 for telling whether a crate is heavy. The runner gets 1 at the goal.
+    Only the scout knows at which end of a corridor the goal is. While the runner must wait, it raises one of
+    four flags, and the runner sees only the one on the goal's side. If the runner's first move is right, each
+    gets 1, and either way the scout leaves. A porter then joins for one step, and gets 1 for telling whether
+    a crate is heavy. The runner gets 1 at the goal.
 
     With `continuous`, an action is a Box, and its largest entry is the choice.
     """
@@ -109,7 +110,8 @@ class Relay(Game):
         if agent == "runner":
             place = np.nan if self.broken == "observation" and self.steps > 20 else self.place
             mask = {"action_mask": self.mask()} if self.masks == "obs" else {}
-            return {"place": np.float32(place), "flag": self.flag} | mask
+            seen = self.flag == {-1: 1, 1: 4}[self.side]
+            return {"place": np.float32(place), "flag": self.flag if seen else 0} | mask
         return int(self.side > 0) if agent == "scout" else np.array([self.weight], np.float32)
 
     def info(self, agent):

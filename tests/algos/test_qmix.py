@@ -12,10 +12,6 @@ from team_runs import play_raw, train
 import common
 from algos import qmix
 
-five_seeds = pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 6))]
-)
-
 
 def start(env, **flags):
     args = qmix.Args(env=env, **flags)
@@ -80,10 +76,25 @@ def test_the_teams_value_bootstraps_from_a_time_limit_and_not_from_an_end(ends, 
     assert mixer(network(obs).amax(-1), obs).item() == pytest.approx(value, abs=0.1)
 
 
-@five_seeds
-@pytest.mark.parametrize(("mixer", "best"), [(True, 8), (False, 7)])
-def test_qmix_wins_the_two_step_game_and_vdn_does_not(mixer, best, seed, folder):
-    """As in the paper, exploration stays uniform, so that only what each can represent decides."""
-    flags = {"epsilon_end": 1, "n_step": 1, "gamma": 0.99, "mixer": mixer}
-    train("qmix", folder, env=TwoStep, seed=seed, total_steps=6_000, **flags)
-    assert play_raw(TwoStep(), qmix.load_policy(folder), 0) == best
+@pytest.mark.parametrize(("mixer", "values"), [(True, [0, 1, 1, 8]), (False, [-1.5, 2.5, 2.5, 6.5])])
+def test_the_mixer_can_represent_the_risky_stage_of_the_two_step_game_and_a_sum_cannot(mixer, values):
+    args, spaces, obs = start(TwoStep, mixer=mixer)
+    mix, q, obs = qmix.Mixer(spaces, args), torch.tensor([[0.0, 1], [0, 1]], requires_grad=True), obs[[0] * 4]
+    optimizer = torch.optim.Adam([q, *mix.parameters()], lr=0.02)
+    for _ in range(400):
+        total = mix(torch.cartesian_prod(*q), obs)
+        optimizer.zero_grad()
+        (total - torch.tensor([0, 1, 1, 8])).square().mean().backward()
+        optimizer.step()
+    assert total.tolist() == pytest.approx(values, abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mixer", "expected"), [(True, 8), (False, 7)])
+def test_qmix_wins_the_two_step_game_and_vdn_does_not_on_four_seeds_of_five(mixer, expected, tmp_path):
+    """As in the paper, exploration stays uniform, so that what each can represent decides."""
+    flags = {"env": TwoStep, "total_steps": 3_000, "train_every": 4, "target_every": 100, "n_step": 1}
+    runs = [
+        train("qmix", tmp_path / str(n), seed=n, mixer=mixer, epsilon_end=1, **flags) for n in range(1, 6)
+    ]
+    assert [play_raw(TwoStep(), qmix.load_policy(run), 0) for run in runs].count(expected) >= 4

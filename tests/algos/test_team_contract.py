@@ -224,6 +224,9 @@ def test_what_stands_in_an_absent_agents_row_changes_nothing(name, tmp_path):
 @team_scripts
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))])
 def test_unlike_agents_that_leave_and_join_learn_their_best_return(name, seed, folder):
-    steps = {"mappo": 12_000, "qmix": 4_000}[name]
-    policy = script(name).load_policy(train(name, folder, env=Relay, seed=seed, total_steps=steps))
+    flags = {"total_steps": 8_000, "rollout_steps": 16}
+    if name == "qmix":  # it must explore for long, and at gamma 0.99 waiting costs less than its errors
+        flags = {"total_steps": 4_000, "train_every": 4, "target_every": 100, "n_step": 1, "gamma": 0.8}
+        flags |= {"exploration_fraction": 1, "epsilon_end": 0.5}
+    policy = script(name).load_policy(train(name, folder, env=Relay, seed=seed, **flags))
     assert {play_raw(Relay(), policy, episode) for episode in range(50)} == {4}
