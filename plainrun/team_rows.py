@@ -69,7 +69,7 @@ class Roster:
             row = self.row(agent)
             space = self.observation_spaces[row]
             require_member(space, obs)
-            flat = np.ravel(obs if isinstance(space, Box) else gym.spaces.flatten(space, obs))
+            flat = np.asarray(obs if isinstance(space, Box) else gym.spaces.flatten(space, obs)).ravel()
             rows[row, : len(flat)], masks[row] = flat, self.has_action[row]
             if self.discrete and (mask := own_mask(obs, infos.get(agent))) is not None:
                 mask, size = np.ravel(mask), self.action_spaces[row].n

@@ -56,7 +56,7 @@ class TeamSpace(Dict):
 def observe(roster: Roster, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> dict[str, Array]:
     """The parts of a TeamSpace that follow from the observations of the agents in play."""
     rows, masks = roster.rows(observations, infos)
-    alive = masks.any(1)
+    alive = np.asarray(masks.any(1))
     masks[~alive, 0] = roster.discrete  # a softmax needs one choice, though it will never be sent
     return {"observations": rows.ravel(), "action_mask": masks.ravel(), "alive": alive.astype(np.int8)}
 
@@ -130,7 +130,7 @@ class Team(gym.Wrapper[Any, Any, Any, Any]):
 
     def info(self, infos: Mapping[Any, Any]) -> dict[str, Any]:
         """One flat dict, whose numbers are charted at an episode's end: NAME/AGENT, and return/AGENT."""
-        info = {}
+        info: dict[str, Any] = {}
         for key, value in infos.items():
             if str(key) in self.roster.row_of and isinstance(value, Mapping):
                 info |= {f"{name}/{key}": item for name, item in value.items()}
