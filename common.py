@@ -42,12 +42,11 @@ from plainrun.spaces import Spaces
 from plainrun.state import as_tensor
 
 __all__ = [  # noqa: RUF022
-    "ScalePixels", "trunk", "in_pieces",
-    "Run", "RunArgs", "parse", "Spaces", "Camera", "make_env", "ActionMask", "Policy", "load_policy",
-    "Dataset", "split_by_episode", "make_optimizer", "OptimizerName", "Array", "LONGEST_EPISODE",
+    "Run", "RunArgs", "parse", "Spaces", "make_env", "ActionMask", "Policy", "load_policy", "LONGEST_EPISODE",
+    "Camera", "ScalePixels", "trunk", "in_pieces", "make_optimizer", "OptimizerName", "Array",
+    "Dataset", "split_by_episode", "find_lr", "Goals",
     "Count", "EnvSource", "Fraction", "Json", "Location", "NonNegative", "Positive", "Real", "Size", "Sizes",
     "BadInput", "RunFailed", "clear_errors", "require", "require_memory", "say",
-    "Goals", "find_lr",
 ]  # fmt: skip
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import support
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Discrete
 from tiny_envs import Walk
 
 
@@ -67,21 +67,3 @@ class Toll(gym.Env):
 
     def step(self, action):
         return np.ones(1, np.float32), float(action), True, False, {"cost": action}
-
-
-class Lamp(gym.Env):
-    """One step, which pays for telling the lit half of the picture, and for repeating the vector."""
-
-    observation_space = Dict(camera=Box(0, 255, (9, 12, 3), np.uint8), vector=Box(0, 1, (1,)))
-    action_space = MultiDiscrete([2, 2])
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        lit, number = self.answer = self.np_random.integers(2, size=2)
-        camera = self.np_random.integers(40, size=(9, 12, 3), dtype=np.uint8)
-        camera[:, 6 * lit : 6 * lit + 6] += 200
-        self.obs = {"camera": camera, "vector": np.float32([number])}
-        return self.obs, {}
-
-    def step(self, action):
-        return self.obs, float(sum(action == self.answer)), True, False, {}

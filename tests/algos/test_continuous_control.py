@@ -10,9 +10,8 @@ from mathematics import batch_of, close, make_constant, spaces_of, spy
 from support import script, train
 from torch import distributions, tensor
 
-import common
-from plainrun.files import read_checkpoint
 from algos import crossq, ddpg, droq, sac, td3
+from plainrun.files import read_checkpoint
 
 
 def actor_and_critic(module, bound=1):
