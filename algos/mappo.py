@@ -63,7 +63,7 @@ class Args(common.RunArgs):
 
 def rows(obs: Tensor, spaces: common.Spaces, name: str) -> Tensor:
     """One part of a team's observations, as [..., agents, size]."""
-    return spaces.part(obs, name).unflatten(-1, (len(spaces.team), -1))
+    return torch.unflatten(spaces.part(obs, name), -1, (len(spaces.team), -1))
 
 
 class Views(nn.Module):

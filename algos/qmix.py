@@ -66,7 +66,7 @@ class Args(common.RunArgs):
 
 def rows(obs: Tensor, spaces: common.Spaces, name: str) -> Tensor:
     """One part of a team's observations, as [..., agents, size]."""
-    return spaces.part(obs, name).unflatten(-1, (len(spaces.team), -1))
+    return torch.unflatten(spaces.part(obs, name), -1, (len(spaces.team), -1))
 
 
 class Views(nn.Module):
@@ -163,8 +163,8 @@ def td_target(
     next_q: Tensor = target_network(batch.next_obs)
     if double_q:
         next_q = next_q.gather(-1, q_network.best_action(batch.next_obs)[..., None])
-    next_q = target_mixer(next_q.amax(-1), batch.next_obs)
-    return batch.reward + batch.discount * next_q
+    next_value: Tensor = target_mixer(next_q.amax(-1), batch.next_obs)
+    return batch.reward + batch.discount * next_value
 
 
 @torch.no_grad()
@@ -181,7 +181,7 @@ def train(args: Args) -> Path:
     q_network, mixer = QNetwork(run.spaces, args).to(run.device), Mixer(run.spaces, args).to(run.device)
     target_network, target_mixer = copy.deepcopy(q_network), copy.deepcopy(mixer)
     target_network.views, target_mixer.normalizer = q_network.views, mixer.normalizer
-    parameters = [*q_network.parameters(), *mixer.parameters()]
+    parameters: list[Tensor] = [*q_network.parameters(), *mixer.parameters()]
     optimizer = common.make_optimizer(args.optimizer, parameters, args.optimizer_kwargs, lr=args.lr)
     state = {
         "envs": envs,
