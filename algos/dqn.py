@@ -64,7 +64,7 @@ class Args(common.RunArgs):
     huber: bool = False  # let the loss grow only linearly once an error passes 1
     double_q: bool = True  # the online network picks the next action (van Hasselt et al., 2016)
     dueling: bool = True  # learn a state value and advantages (Wang et al., 2016)
-    n_step: common.Size = 5  # rewards in a target before it bootstraps
+    n_step: common.Size = 3  # rewards in a target before it bootstraps
     prioritized: bool = False  # replay large errors more often (Schaul et al., 2016)
     priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
     priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run
