@@ -65,7 +65,7 @@ def test_an_action_whose_chance_rounds_to_zero_gives_no_nan():
 
 @pytest.mark.parametrize(("share", "sign"), [(0.1, -1), (1, 1)])
 def test_the_temperature_moves_the_entropy_towards_its_target(share, sign, folder):
-    walk("sac_discrete", folder, target_entropy=share)
+    walk("sac_discrete", folder, target_entropy=share, alpha=1)
     assert checkpoint(folder)["state"]["log_alpha"].sign() == sign
 
 

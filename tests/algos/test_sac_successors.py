@@ -143,10 +143,13 @@ def test_xqcs_weights_have_unit_length_at_the_start_and_after_every_step(folder,
     assert close(torch.stack(lengths), 1, 1e-5)
 
 
-def test_xqc_scales_replayed_rewards_by_the_latest_spread_of_returns(folder, monkeypatch):
+@pytest.mark.parametrize("fit_support", [False, True])
+def test_xqc_scales_replayed_rewards_by_the_returns_so_far(fit_support, folder, monkeypatch):
+    """The discounted sums are 1, 1.5 and 1.75. Divided by their spread, the last would pass v_max."""
     calls = spy(monkeypatch, xqc, "q_and_target")
-    train("xqc", folder, **tiny_env("xqc", "Counter"), total_steps=24, gamma=0.5)
-    assert close(calls[-1][0][0].reward, 1 / tensor([1, 1.5, 1.75]).std(correction=0))
+    train("xqc", folder, **tiny_env("xqc", "Counter"), total_steps=24, gamma=0.5, fit_support=fit_support)
+    unit = 1.75 / 5 if fit_support else tensor([1, 1.5, 1.75]).std(correction=0)
+    assert close(calls[-1][0][0].reward, 1 / unit)
 
 
 def test_xqcs_rates_fall_to_a_tenth(folder):
@@ -155,13 +158,6 @@ def test_xqcs_rates_fall_to_a_tenth(folder):
     assert close(
         [state[f"{key}_optimizer"]["param_groups"][0]["lr"] for key in ("actor", "critic")], [0.19, 0.38]
     )
-
-
-@pytest.mark.parametrize(("reward_scale", "warnings"), [(1, 0), (20, 1)])
-def test_xqc_warns_once_of_returns_beyond_its_support(reward_scale, warnings, folder, capsys):
-    flags = {"total_steps": 32, "normalize_reward": False, "reward_scale": reward_scale}
-    train("xqc", folder, **tiny_env("xqc", "Counter"), **flags)
-    assert capsys.readouterr().err.count("widen --v-min and --v-max") == warnings
 
 
 def test_xqc_starts_only_from_a_run_with_the_same_support(tmp_path):
