@@ -16,7 +16,7 @@ from .variants import Variant
 
 HOME = Path(__file__).resolve().parents[2]
 PAGES = HOME / "README.md", HOME / "docs" / "benchmarks.md"
-HEADLINE_SCRIPTS = "ppo", "trpo", "dqn", "rainbow", "sac_discrete", "sac", "td3", "flashsac"
+HEADLINE_SCRIPTS = "ppo", "trpo", "dqn", "rainbow", "sac_discrete", "sac", "td3"
 HEADLINE_ENVS = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
 
 
@@ -36,7 +36,6 @@ def headline() -> list[Row]:
     return [
         {"Script": f"`{name}`"} | {env: means.get((name, env), "") for env in HEADLINE_ENVS}
         for name in HEADLINE_SCRIPTS
-        if any((name, env) in means for env in HEADLINE_ENVS)
     ]
 
 
