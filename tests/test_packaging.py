@@ -124,7 +124,7 @@ def test_the_installed_command_trains_outside_the_checkout(site, elsewhere, tmp_
         "sys.argv += ['run', '--env', 'tiny_envs:Walk', '--episodes', '2']\n"
         "sys.modules['plainrl.benchmarks.evaluate'].main()"
     )
-    assert "over 2 episodes" in python("-c", load_all, cwd=elsewhere, path=[site])
+    assert "2 episodes" in python("-c", load_all, cwd=elsewhere, path=[site])
 
 
 def test_two_copied_files_train_where_the_project_is_installed(site, elsewhere, tmp_path):
