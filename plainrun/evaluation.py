@@ -46,8 +46,9 @@ class Evaluator:
         self.best_return = self.latest_return = -math.inf
         self.due = self.stochastic = False
         every, episodes = self.args.eval_every, self.args.eval_episodes
-        self.every = min(-(-self.args.total_steps // POINTS), LONGEST_INTERVAL) if every is None else every
         self.episodes = USUAL_EPISODES if episodes is None else episodes
+        usual = min(-(-self.args.total_steps // POINTS), LONGEST_INTERVAL) if self.episodes else 0
+        self.every = usual if every is None else every
 
     @property
     def reached_the_goal(self) -> bool:

@@ -131,3 +131,8 @@ def test_small_returns_are_shown_with_their_digits(folder, capsys):
     mean, _, error = shown.split("Final return ")[1].split()[:3]
     assert float(mean) == pytest.approx(result(folder)["eval_return_mean"], rel=0.01) and float(error) > 0
     assert float(shown.split(", return ")[1].split(",")[0]) < 0
+
+
+def test_a_run_without_evaluations_does_not_stop_to_save_for_them(folder):
+    crash_at(80, "ppo", folder, eval_every=None, eval_episodes=0, checkpoint_every=0)
+    assert checkpoint(folder)["step"] == 0
