@@ -4,6 +4,7 @@ import importlib.metadata
 import shutil
 import sys
 
+import gymnasium as gym
 import pytest
 import support
 import torch
@@ -23,7 +24,9 @@ def pytest_collection_finish():
 def temporary_imports(tmp_path_factory):
     """Forgets what a test imported from temporary folders, since a later one may use the same names."""
     temporary, search_path, known = str(tmp_path_factory.getbasetemp()), list(sys.path), set(sys.modules)
+    registered = dict(gym.registry)
     yield
+    gym.registry.update(registered)  # a run's copy of an environment's module registers its ids again
     for name in sys.modules.keys() - known:
         if temporary in repr(getattr(sys.modules[name], "__spec__", None)):  # a package's has its folders
             del sys.modules[name]

@@ -42,8 +42,8 @@ def test_a_random_team_acts_legally(kwargs):
 def relay(observations):
     """The best play."""
     runner = observations["runner"]
-    step = np.sign(runner["place"]) or {0: 0, 1: -1, 2: 1}[runner["flag"]]
-    actions = {"runner": step, "scout": 1 + observations.get("scout", 0)}
+    step = np.sign(runner["place"]) or {0: 0, 1: -1, 4: 1}[runner["flag"]]
+    actions = {"runner": step, "scout": 1 + 3 * observations.get("scout", 0)}
     return actions | ({"porter": observations["porter"][0] > 50} if "porter" in observations else {})
 
 
