@@ -13,7 +13,7 @@ Mnih et al., 2015, "Human-level control through deep reinforcement learning", Na
     python algos/dqn.py --env MinAtar/Breakout-v0 --preset minatar
     python algos/dqn.py --env BreakoutNoFrameskip-v4 --preset atari
 
-Three of the extensions are on by default: plain DQN is --no-double-q --no-dueling --n-step 1.
+Plain DQN is --no-double-q --no-dueling --n-step 1 --no-layer-norm, as those four are on by default.
 
 Departures from the paper: rewards are divided by their mean size; hidden layers and vector observations are
 normalised, and the target network shares the live normaliser, so its targets do not quite hold still; epsilon

@@ -135,10 +135,8 @@ class Critic(nn.Module):
     def __init__(self, spaces: common.Spaces, args: Args, view_size: int) -> None:
         super().__init__()
         self.size = spaces.part(torch.zeros(spaces.obs_size), "state").shape[-1] if args.central_critic else 0
-        self.spaces, self.normalizer = (
-            spaces,
-            common.Normalizer(self.size, args.normalize_obs and self.size > 0),
-        )
+        self.spaces = spaces
+        self.normalizer = common.Normalizer(self.size, args.normalize_obs and self.size > 0)
         self.net = network(view_size + self.size, args.hidden, 1, gain=1)
 
     def inputs(self, obs: Tensor, view: Tensor) -> Tensor:
