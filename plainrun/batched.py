@@ -117,9 +117,10 @@ class Batched:
         obs, reward, terminated, truncated, self.infos = self.simulator.step(actions)
         obs, stuck = self.view.with_mask(obs, self.infos)
         ended, self.totals = terminated | truncated, self.totals + reward
-        rows = np.flatnonzero(ended)
-        infos = map(self.infos.__getitem__, rows)
-        finished = list(map(Finished, self.totals[rows].tolist(), (self.age[rows] + 1).tolist(), infos))
+        finished = None
+        if len(rows := np.flatnonzero(ended)):
+            infos = [self.infos[row] for row in rows] if self.infos.names() else []
+            finished = Finished(self.totals[rows].tolist(), (self.age[rows] + 1).tolist(), infos)
         return Outcome(self.view.encode(obs), reward, terminated | (stuck & ended), ended, finished)
 
     def lost_life(self) -> Array:
@@ -144,7 +145,7 @@ class Batched:
         if not has_state_dict(self.view.env.unwrapped):
             return state
         infos, columns = self.simulator.infos, {}
-        for key in infos.info | infos.newer:
+        for key in infos.names():
             with suppress(NotPlain, TypeError, ValueError):
                 columns[key] = freeze(infos.column(key, missing=0))
         return state | {"obs": self.obs, "age": self.age, "totals": self.totals, "infos": columns}

@@ -1,5 +1,6 @@
 """What a batched simulator gives: dicts and tuples of arrays, which have a row for each copy."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -84,7 +85,10 @@ class Infos(Sequence[dict[str, Any]]):
         self.info, self.copies = info, count
         self.where = np.zeros(count, bool) if where is None else where
         self.newer = {} if where is None else select(newer, where, count)
-        self.ranks = self.where.cumsum()
+
+    @functools.cached_property
+    def ranks(self) -> Array:
+        return self.where.cumsum()
 
     def __len__(self) -> int:
         return self.copies
@@ -93,6 +97,9 @@ class Infos(Sequence[dict[str, Any]]):
         if not self.where[index]:
             return without_absent(select(self.info, index, len(self)))
         return without_absent(select(self.newer, self.ranks[index] - 1, self.ranks[-1]))
+
+    def names(self) -> list[str]:
+        return list(self.info | self.newer)
 
     def column(self, key: str, missing: int) -> Array | None:
         """One key's values for all copies, or None if none has it."""
@@ -103,7 +110,7 @@ class Infos(Sequence[dict[str, Any]]):
                 found[~info[f"_{key}"]] = missing
             return found
 
-        if key not in self.info and key not in self.newer:
+        if key not in self.names():
             return None
         older, newer = values(self.info), values(self.newer)
         row_shape = max(older.shape[1:], newer.shape[1:])

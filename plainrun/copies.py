@@ -17,11 +17,11 @@ from plainrun.workers import Worker, require_room_for
 
 
 class Finished(NamedTuple):
-    """An episode that has ended, in the environment's own reward."""
+    """The episodes that ended in one step, in the environment's own reward."""
 
-    total: float
-    length: int
-    info: dict[str, Any]
+    totals: list[float]
+    lengths: list[int]
+    infos: list[dict[str, Any]]
 
 
 class Outcome(NamedTuple):
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     reward: Array
     terminated: Array
     ended: Array
-    finished: list[Finished]
+    finished: Finished | None
 
 
 class Episode:
@@ -122,7 +122,9 @@ class Copies:
             *map(Episode.record, self.episodes, results), strict=True
         )
         self.infos = self.current_infos()
-        finished = [Finished(e.total, e.length, e.info) for e in itertools.compress(self.episodes, ends)]
+        finished = None
+        if over := [*itertools.compress(self.episodes, ends)]:
+            finished = Finished([e.total for e in over], [e.length for e in over], [e.info for e in over])
         return Outcome(
             np.array(observations), np.array(rewards), np.array(terminals), np.array(ends), finished
         )

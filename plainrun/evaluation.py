@@ -55,12 +55,12 @@ class Evaluator:
         return self.args.stop_at_return is not None and self.latest_return >= self.args.stop_at_return
 
     def rewind(self) -> None:
-        if rows := self.logs.rows["eval"]:
+        if rows := self.logs.earlier["eval"]:
             self.latest_return = float(rows[-1]["return_mean"])
 
     def resume(self, step: int, due: bool) -> None:
         """A checkpoint is written before its step's evaluation, which may or may not have followed."""
-        self.due = due and all(float(row["step"]) != step for row in self.logs.rows["eval"])
+        self.due = due and all(float(row["step"]) != step for row in self.logs.earlier["eval"])
         if (best := self.logs.folder.file("best.pt")).exists():
             try:
                 self.best_return = read_checkpoint(best).get("eval_return", -math.inf)
@@ -122,7 +122,7 @@ class Evaluator:
             self.best_return = score
             save("best.pt", eval_return=self.best_return)
         if returns:
-            self.logs.add_row("eval", step, seconds, self.latest_return, std)
+            self.logs.add_rows("eval", step, seconds, [self.latest_return], [std])
             self.logs.points.append((step, {"eval/return_mean": self.latest_return, "eval/return_std": std}))
             self.logs.flush()
         self.due = False

@@ -47,12 +47,13 @@ class Curves:
 
 
 class Logs:
-    """The CSV files, TensorBoard, the progress bar and the closing lines. Rows wait here until `flush`."""
+    """The CSV files, TensorBoard, the progress bar and the closing lines. Lines wait here until `flush`."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.total_steps = folder, folder.args.total_steps
         self.headers: dict[str, Sequence[str]] = dict(COLUMNS)
-        self.rows: dict[str, list[dict[str, Any]]] = {table: [] for table in COLUMNS}
+        self.earlier: dict[str, list[dict[str, Any]]] = {table: [] for table in COLUMNS}  # before a resume
+        self.lines: dict[str, list[str]] = {table: [] for table in COLUMNS}
         self.points: list[tuple[int, dict[str, Any]]] = []
         self.metrics: dict[str, Tensor | float] = {}
         self.recent_returns: deque[float] = deque(maxlen=20)
@@ -64,14 +65,16 @@ class Logs:
         self.points.clear()
         self.recent_returns.clear()
         for table in COLUMNS:
-            self.rows[table] = [row for row in self.folder.read_rows(table) if float(row["step"]) <= step]
-            if self.rows[table]:
-                self.headers[table] = list(self.rows[table][0])
-        self.recent_returns.extend(float(row["return"]) for row in self.rows["episodes"])
+            self.lines[table].clear()
+            self.earlier[table] = [row for row in self.folder.read_rows(table) if float(row["step"]) <= step]
+            if self.earlier[table]:
+                self.headers[table] = list(self.earlier[table][0])
+        self.recent_returns.extend(float(row["return"]) for row in self.earlier["episodes"])
 
     def open(self, step: int, cleanup: ExitStack) -> None:
         for table in COLUMNS:
-            content = self.take_rows(table, with_header=True)
+            content = self.table_of(table, self.earlier[table])
+            self.earlier[table] = []
             write_atomically(self.folder.file(f"{table}.csv"), operator.methodcaller("write", content))
         self.open_curves(step + 1, cleanup)
         notebook = type(sys.stderr).__module__.startswith("ipykernel")
@@ -88,13 +91,11 @@ class Logs:
             with suppress(OSError), self.bar:  # a full disk has been reported already, by a write
                 file.close()
 
-    def take_rows(self, table: str, with_header: bool = False) -> bytes:
+    def table_of(self, table: str, rows: list[dict[str, Any]]) -> bytes:
         text = io.StringIO()
         writer = csv.DictWriter(text, self.headers[table], lineterminator="\n")
-        if with_header:
-            writer.writeheader()
-        writer.writerows(self.rows[table])
-        self.rows[table].clear()
+        writer.writeheader()
+        writer.writerows(rows)
         return text.getvalue().encode()
 
     def flush(self) -> None:
@@ -104,22 +105,25 @@ class Logs:
         self.curves.flush()
         for table in COLUMNS:
             with self.folder.file(f"{table}.csv").open("ab") as file:
-                file.write(self.take_rows(table, with_header=file.tell() == 0))
+                header = b"" if file.tell() else self.table_of(table, [])
+                file.write(header + "".join(self.lines[table]).encode())
+            self.lines[table].clear()
 
-    def add_row(self, table: str, step: int, seconds: float, *values: float) -> None:
-        row = step, *values, f"{seconds:.3f}"
-        self.rows[table].append(dict(zip(COLUMNS[table], row, strict=True)))
+    def add_rows(self, table: str, step: int, seconds: float, *columns: Sequence[float]) -> None:
+        """A simulator may end hundreds of episodes in a step, and a template is far quicker than `csv`."""
+        cells = dict(zip(COLUMNS[table], (str(step), "{0}", "{1}", f"{seconds:.3f}"), strict=True))
+        template = ",".join(cells.get(name, "") for name in self.headers[table]) + "\n"
+        self.lines[table] += map(template.format, *columns)
 
-    def add_episodes(self, step: int, seconds: float, episodes: list[Finished]) -> None:
-        points: dict[str, list[float]] = {}
-        for episode in episodes:
-            self.add_row("episodes", step, seconds, episode.total, episode.length)
-            self.recent_returns.append(episode.total)
-            numbers = {f"info/{key}": value for key, value in episode.info.items()}
-            numbers |= {"charts/episodic_return": episode.total, "charts/episodic_length": episode.length}
-            for tag, value in numbers.items():
+    def add_episodes(self, step: int, seconds: float, episodes: Finished) -> None:
+        self.add_rows("episodes", step, seconds, episodes.totals, episodes.lengths)
+        self.recent_returns.extend(episodes.totals)
+        points: dict[str, list[Any]] = {}
+        for info in episodes.infos:
+            for key, value in info.items():
                 if isinstance(value, int | float | np.integer | np.floating | np.bool_):
-                    points.setdefault(tag, []).append(float(value))
+                    points.setdefault(f"info/{key}", []).append(float(value))
+        points |= {"charts/episodic_return": episodes.totals, "charts/episodic_length": episodes.lengths}
         self.points.append((step, {tag: sum(values) / len(values) for tag, values in points.items()}))
 
     def add_metrics(self, step: int, metrics: dict[str, Any]) -> None:

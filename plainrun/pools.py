@@ -4,6 +4,7 @@ import functools
 import warnings
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from plainrun.errors import require
@@ -42,7 +43,8 @@ class EnvPool(VectorEnv[Any, Any, Any]):
         if seed is not None or self.pool is None:
             self.close_extras()
             self.pool = self.build(seed=(seed or 0) % 2**30)  # copy i gets seed + i, as an int32
-        obs, info = self.pool.reset(options=options)
+        env_ids = np.flatnonzero(options["reset_mask"]).astype(np.int32) if options else None
+        obs, info = self.pool.reset(env_ids)
         return obs, without_bookkeeping(info)
 
     def step(self, actions: Any) -> Any:

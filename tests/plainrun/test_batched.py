@@ -73,7 +73,7 @@ def test_every_transition_is_true(ending):
     assert (steps.ended == last).all() and (steps.terminated == last & (copy % 2 == 1)).all()
     assert [info["age"] for info in envs.infos] == [2, 3, 4, 5]  # all end at step 60
     assert [info["age"] for info in envs.obs_infos] == [0, 0, 0, 0]
-    logged = [(row["return"], row["length"]) for row in envs.run.logs.rows["episodes"]]
+    logged = [tuple(map(float, line.split(",")[1:3])) for line in envs.run.logs.lines["episodes"]]
     assert sorted(logged) == [(n, n) for n in (2, 3, 4, 5) for _ in range(60 // n)]
 
 
