@@ -24,17 +24,19 @@ def leaves(space: gym.Space[Any], start: int = 0) -> Iterator[tuple[gym.Space[An
 
 def flatten(space: Any, obs: Any) -> Array:
     """As Gymnasium flattens, but in float64 whatever a Box declares, so that nothing is rounded yet."""
+    if isinstance(space, Box | MultiBinary):
+        return np.asarray(obs, np.float64).ravel()
     if isinstance(space, Dict | Tuple):
-        keys = space.keys() if isinstance(space, Dict) else range(len(space))
-        return np.concatenate([flatten(space[key], obs[key]) for key in keys])  # type: ignore[index]
-    return np.asarray(obs if isinstance(space, Box) else gym.spaces.flatten(space, obs), np.float64).ravel()
+        parts = space.spaces.items() if isinstance(space, Dict) else enumerate(space)
+        return np.concatenate([flatten(part, obs[key]) for key, part in parts])
+    return np.asarray(gym.spaces.flatten(space, obs), np.float64).ravel()
 
 
 def require_member(space: gym.Space[Any], obs: Any, cast: bool = True) -> None:
     """Refuse an observation that would be misread. Another dtype, or a Box's bounds exceeded, is no harm."""
     if isinstance(space, Dict):
         fits = isinstance(obs, Mapping) and space.keys() <= obs.keys()
-        parts = [(part, obs[key]) for key, part in space.items()] if fits else []
+        parts = [(part, obs[key]) for key, part in space.spaces.items()] if fits else []
     elif isinstance(space, Tuple):
         fits = hasattr(obs, "__len__") and len(obs) == len(space)
         parts = list(zip(space, obs, strict=True)) if fits else []
@@ -49,6 +51,8 @@ def require_member(space: gym.Space[Any], obs: Any, cast: bool = True) -> None:
 
 
 def array_fits(space: Any, array: Array, cast: bool) -> bool:
+    if isinstance(space, Box | MultiBinary) and (array.shape, array.dtype) == (space.shape, space.dtype):
+        return True
     sides, wanted = array.squeeze().shape, tuple(side for side in space.shape if side != 1)
     flat = array.size == math.prod(wanted) and min(len(sides), len(wanted)) < 2
     if array.dtype.kind not in "biuf" or not (sides == wanted or flat):

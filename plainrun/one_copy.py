@@ -19,6 +19,7 @@ from plainrun.snapshots import (
     unchanged,
 )
 from plainrun.stored_values import name_of
+from plainrun.teams import TeamSpace
 from plainrun.trial import Trial, require_no_learning_wrapper, try_env
 
 
@@ -49,7 +50,8 @@ class Copy:
         require_no_learning_wrapper(self.env)
 
     def obey_mask(self) -> None:
-        self.isolated.env = ActionMask(self.env)
+        if not isinstance(self.env.observation_space, TeamSpace):  # which has checked masks in it already
+            self.isolated.env = ActionMask(self.env)
 
     def reset(self, seed: int, first: bool) -> Any:
         self.tables = {} if first else unchanged(self.tables)

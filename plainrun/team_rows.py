@@ -59,7 +59,8 @@ class Roster:
 
     def flags(self, agents: Iterable[Any]) -> Array:
         flags = np.zeros(len(self), np.int8)
-        flags[[self.row(agent) for agent in agents]] = 1
+        for agent in agents:
+            flags[self.row(agent)] = 1
         return flags
 
     def rows(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> tuple[Array, Array]:

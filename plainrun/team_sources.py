@@ -98,10 +98,8 @@ class Tuples(gym.Wrapper[Any, Any, Any, Any]):
         observations, reward, *ends, info = self.env.step(joint)
         rewards, count = np.ravel(np.asarray(reward, float)), len(self.names)
         rewards = rewards.repeat(count) / count if len(rewards) == 1 else rewards  # the team's, shared out
-        terminated, truncated = (
-            by_name(self.names, np.repeat(flags, count if np.size(flags) == 1 else 1), "flags")
-            for flags in ends
-        )
+        flags = (np.ravel(end).tolist() for end in ends)
+        terminated, truncated = (by_name(self.names, f * count if len(f) == 1 else f, "flags") for f in flags)
         self.agents = [name for name in self.agents if not (terminated[name] or truncated[name])]
         observations = by_name(self.names, observations, "observations")
         return observations, by_name(self.names, rewards, "rewards"), terminated, truncated, self.infos(info)
