@@ -85,7 +85,7 @@ Args.PRESETS = {
     },
     "batched": {  # ours too, for a simulator that steps its copies in one call
         "total_steps": 3e5, "num_envs": 128, "rollout_steps": 16, "epochs": 4, "batch_size": 1024, "lr": 2e-2,
-        "hidden": (32, 32), "gamma": 0.96, "gae_lambda": 0.9,
+        "hidden": (32, 32), "gamma": 0.965, "entropy_coef": 0.02,
     },
 }  # fmt: skip
 

@@ -72,7 +72,7 @@ Args.PRESETS = {
         "exploration_fraction": 0.1, "normalize_reward": False,
     },
     "batched": {  # our own measured setting, for a simulator that steps its copies in one call
-        "total_steps": 5e5, "num_envs": 128, "rollout_steps": 32, "epochs": 2, "batch_size": 512, "lr": 5e-3,
+        "total_steps": 3e5, "num_envs": 128, "rollout_steps": 16, "epochs": 4, "batch_size": 512, "lr": 4e-3,
     },
 }  # fmt: skip
 
