@@ -48,7 +48,7 @@ def measure(job: Job, core: int) -> Job:
         solved, evaluations = result.pop("solved_at") - start, result["evaluations"]
         rest = solved - sum(column(evaluations, "seconds"))
         result["solution"] = {"step": evaluations[-1]["step"], "seconds": solved, "without_evaluations": rest}
-        result["solution"]["training"] = rest - (result.pop("began_at") - start)
+        result["solution"]["training"] = rest - (result.pop("began_at") - start) - result.get("saving", 0)
     return job | result | {"seconds": seconds}
 
 

@@ -74,7 +74,7 @@ def batched_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
     ours, zoo = solve_jobs(case, seed, args, preset="batched", env_kwargs={"num_threads": 1}, **pool)
     with scripts.load(script_path(case.script), needs=("Args",)) as script:
         preset = script.Args(preset="batched")
-    shared = "num_envs", "rollout_steps", "epochs", "batch_size", "gamma", "gae_lambda"
+    shared = "num_envs", "rollout_steps", "epochs", "batch_size", "gamma", "gae_lambda", "entropy_coef"
     settings = {PEER_NAMES.get(name, name): getattr(preset, name) for name in shared}
     settings |= {"learning_rate": f"lin_{preset.lr}", "policy_kwargs": {"net_arch": list(preset.hidden)}}
     alike = zoo | pool | {"settings": settings, "total_steps": preset.total_steps}
@@ -82,7 +82,7 @@ def batched_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
 
 
 def stepping_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
-    steps = max(round(300 * args.scale), 1)
+    steps = max(round(2000 * args.scale), 1)
     return [{"library": "plainrl", "env": f"envpool:{case.env}", "copies": 1024, "steps": steps}]
 
 

@@ -76,7 +76,7 @@ def command_rows(runs: Runs) -> Iterator[Row]:
 
 
 def batched_rows(runs: Runs) -> Iterator[Row]:
-    """Training alone: neither start-up nor evaluations."""
+    """Training alone: no start-up, evaluations or checkpoints."""
     sides = {"plainrl on envpool": runs.get("plainrl", [])}
     for name, pooled in ("sb3, RL Zoo's setting", False), ("sb3 on envpool, our setting", True):
         sides[name] = [run for run in runs.get("sb3", []) if run["env"].startswith("envpool:") == pooled]

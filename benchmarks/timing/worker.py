@@ -101,11 +101,19 @@ class Meter:
         def judged(play: Callable[..., Any], run: Any, *_: Any) -> Any:
             return play(run, lambda policy: [self.judge(run.step, policy)], False)
 
+        def saving(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            """Each evaluation brings a checkpoint or two, and the peers write none."""
+            start = time.monotonic()
+            save(*args, **kwargs)
+            if "began_at" in self.result:
+                self.result["saving"] = self.result.get("saving", 0) + time.monotonic() - start
+
         def finish(*_: Any) -> None:
             raise Finished
 
         self.wrap(run_type, "open", begun)
         self.wrap(run_type, "play", judged)
+        self.wrap(run_type, "save", saving)
         self.wrap(run_type, "report", finish)  # which would be a second try
 
     def judge_peer(self, model: Any) -> None:
@@ -138,11 +146,15 @@ def time_stepping(job: dict[str, Any], meter: Meter) -> None:
     bare = envpool.make_gymnasium(job["env"].removeprefix("envpool:"), num_envs=copies, **one_thread)
     bare.reset()
     actions = np.random.randint(2, size=(job["steps"], copies))
-    for key, step in ("speed", common.Envs(run, copies).step), ("bare_speed", bare.step):
-        start = time.monotonic()
-        for action in actions:
-            step(action)
-        meter.result[key] = actions.size / (time.monotonic() - start)
+    sides = {"speed": common.Envs(run, copies).step, "bare_speed": bare.step}
+    seconds = dict.fromkeys(sides, 0.0)
+    for turn in np.array_split(actions, 20):  # so that both meet the same machine
+        for key, step in sides.items():
+            start = time.monotonic()
+            for action in turn:
+                step(action)
+            seconds[key] += time.monotonic() - start
+    meter.result |= {key: actions.size / total for key, total in seconds.items()}
 
 
 def train_ours(job: dict[str, Any], meter: Meter) -> None:
