@@ -259,6 +259,22 @@ def test_a_run_stops_at_the_first_evaluation_that_solves(threshold, steps):
     assert ("solved_at" in result) == (threshold == 1)
 
 
+def test_training_leaves_out_the_start_the_evaluations_and_the_checkpoints(monkeypatch):
+    measured = worker.measure(tiny("solve", threshold=math.inf))
+    assert measured["saving"] > 0
+    measured |= {"began_at": 3, "solved_at": 20, "saving": 2, "evaluations": [{"step": 16, "seconds": 4}]}
+
+    def run(worker, cwd, **_):
+        with open(os.path.join(cwd, "result.json"), "w") as file:
+            json.dump(measured, file)
+        return SimpleNamespace(returncode=0)
+
+    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr(measuring, "time", SimpleNamespace(monotonic=lambda: 1))
+    solution = measuring.measure({}, 0)["solution"]
+    assert solution == {"step": 16, "seconds": 19, "without_evaluations": 15, "training": 11}
+
+
 def test_training_alone_is_compared_with_each_setting_of_the_peer():
     def runs(env, *seconds):
         return [{"env": env, "solution": {"step": 8, "training": value}} for value in seconds]

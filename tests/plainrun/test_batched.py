@@ -75,6 +75,8 @@ def test_every_transition_is_true(ending):
     assert [info["age"] for info in envs.obs_infos] == [0, 0, 0, 0]
     logged = [tuple(map(float, line.split(",")[1:3])) for line in envs.run.logs.lines["episodes"]]
     assert sorted(logged) == [(n, n) for n in (2, 3, 4, 5) for _ in range(60 // n)]
+    _, charted = envs.run.logs.points[-1]
+    assert charted["info/age"] == charted["charts/episodic_return"] == 3.5
 
 
 @pytest.mark.parametrize(
