@@ -15,7 +15,7 @@ from .grouping import find_runs, group
 from .variants import Variant
 
 HOME = Path(__file__).resolve().parents[2]
-PAGES = HOME / "README.md", HOME / "docs" / "benchmarks.md"
+PAGES = HOME / "README.md", HOME / "docs" / "benchmarks.md", HOME / "docs" / "teams.md"
 HEADLINE_SCRIPTS = "ppo", "trpo", "dqn", "rainbow", "sac_discrete", "sac", "td3"
 HEADLINE_ENVS = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
 
@@ -28,7 +28,8 @@ def recorded(suite: str) -> dict[tuple[str, str], Variant]:
 
 
 def score(value: float) -> str:
-    return f"{value:.0f}" if abs(value) >= 50 else f"{value:.1f}"
+    decimals = 0 if abs(value) >= 50 else 1 if abs(value) >= 2 else 2
+    return f"{value:.{decimals}f}"
 
 
 def headline() -> list[Row]:
