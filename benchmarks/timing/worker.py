@@ -146,7 +146,7 @@ def time_stepping(job: dict[str, Any], meter: Meter) -> None:
     bare = envpool.make_gymnasium(job["env"].removeprefix("envpool:"), num_envs=copies, **one_thread)
     bare.reset()
     actions = np.random.randint(2, size=(job["steps"], copies))
-    sides = {"speed": common.Envs(run, copies).step, "bare_speed": bare.step}
+    sides: dict[str, Any] = {"speed": common.Envs(run, copies).step, "bare_speed": bare.step}
     seconds = dict.fromkeys(sides, 0.0)
     for turn in np.array_split(actions, 20):  # so that both meet the same machine
         for key, step in sides.items():
