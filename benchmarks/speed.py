@@ -8,7 +8,6 @@ throughput: steady steps a second, at equal networks, batches and numbers of upd
 solve: seconds until an evaluation reaches the threshold, our defaults against RL Zoo's tuned settings.
 batched: the same for PPO's batched preset on envpool, and for Stable-Baselines3 at that setting too.
 stepping: Envs.step on 1,024 copies of envpool's CartPole, as a share of the bare simulator's rate.
-command: the whole default PPO command on Pendulum, against RL Zoo's.
 parallel: --parallel-envs against stepping in turn, with eight slow copies on two cores.
 
 The peers come from pip install ".[bench]". timing/cases.py holds every setting.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-PartName = Literal["throughput", "solve", "batched", "stepping", "command", "parallel"]
+PartName = Literal["throughput", "solve", "batched", "stepping", "parallel"]
 Library = Literal["plainrl", "sb3", "sbx"]
 
 

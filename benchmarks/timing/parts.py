@@ -13,16 +13,7 @@ from ..formats.markdown import Row
 from ..playing import scripts
 from .cases import EVAL_EPISODES, PARALLEL, PEER_NAMES, SOLVE, THROUGHPUT, Solve, Throughput
 from .options import Args
-from .tables import (
-    Job,
-    Runs,
-    batched_rows,
-    command_rows,
-    parallel_rows,
-    solve_rows,
-    stepping_rows,
-    throughput_rows,
-)
+from .tables import Job, Runs, batched_rows, parallel_rows, solve_rows, stepping_rows, throughput_rows
 
 
 def script_path(name: str) -> Path:
@@ -32,15 +23,6 @@ def script_path(name: str) -> Path:
 def our_job(case: Throughput | Solve, seed: int, **flags: Any) -> Job:
     command = words.to_words({"env": case.env, "seed": seed} | flags)
     return {"library": "plainrl", "script": case.script, "flags": command}
-
-
-def zoo_job(case: Solve) -> Job:
-    return {
-        "library": "sb3",
-        "algorithm": case.algorithm,
-        "settings": case.zoo,
-        "total_steps": case.zoo_steps,
-    }
 
 
 def throughput_jobs(case: Throughput, seed: int, args: Args) -> list[Job]:
@@ -63,7 +45,8 @@ def parallel_jobs(case: Throughput, seed: int, args: Args) -> list[Job]:
 def solve_jobs(case: Solve, seed: int, args: Args, **flags: Any) -> list[Job]:
     episodes = [episode_seed("select", seed, number) for number in range(EVAL_EPISODES)]
     ours = our_job(case, seed, eval_every=case.eval_every, **flags)
-    peer = zoo_job(case) | {"eval_every": case.eval_every}
+    peer: Job = {"library": "sb3", "algorithm": case.algorithm, "settings": case.zoo}
+    peer |= {"total_steps": case.zoo_steps, "eval_every": case.eval_every}
     judging = {"threshold": case.threshold, "eval_env": case.env, "eval_seeds": episodes}
     return [job | judging for job in (ours, peer)]
 
@@ -86,10 +69,6 @@ def stepping_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
     return [{"library": "plainrl", "env": f"envpool:{case.env}", "copies": 1024, "steps": steps}]
 
 
-def command_jobs(case: Solve, seed: int, args: Args) -> list[Job]:
-    return [our_job(case, seed), zoo_job(case)]
-
-
 def solved_by(start: str) -> dict[str, Solve]:
     return {name: case for name, case in SOLVE.items() if name.startswith(start)}
 
@@ -106,7 +85,6 @@ PARTS = {
     "solve": Part("Time to solve", SOLVE, solve_jobs, solve_rows),
     "batched": Part("Time to solve on a batched simulator", solved_by("ppo"), batched_jobs, batched_rows),
     "stepping": Part("Stepping a batched simulator", solved_by("ppo-cartpole"), stepping_jobs, stepping_rows),
-    "command": Part("Whole command", solved_by("ppo-pendulum"), command_jobs, command_rows),
     "parallel": Part("Parallel environments on two cores", PARALLEL, parallel_jobs, parallel_rows),
 }
 

@@ -32,16 +32,16 @@ def ratio(above: Sequence[Job], below: Sequence[Job], key: str) -> str:
     return spread([top[key] / bottom[key] for top, bottom in zip(above, below, strict=True)], ".2f")
 
 
-def whole_process(runs: list[Job]) -> Row:
-    seconds, peak = median(column(runs, "seconds")), median(column(runs, "peak_mb"))
-    return {"Process, s": f"{seconds:.1f}", "Peak, MB": f"{peak:.0f}"}
-
-
 def throughput_rows(runs: Runs) -> Iterator[Row]:
     for library, own in runs.items():
-        row = {"Library": library, "Steps/s": spread(column(own, "speed"), ",.0f")}
-        row["Times faster"] = ratio(runs.get("plainrl", []), own, "speed")
-        yield row | whole_process(own) | {"In env.step": f"{median(column(own, 'env_share')):.0%}"}
+        yield {
+            "Library": library,
+            "Steps/s": spread(column(own, "speed"), ",.0f"),
+            "Times faster": ratio(runs.get("plainrl", []), own, "speed"),
+            "Process, s": f"{median(column(own, 'seconds')):.1f}",
+            "Peak, MB": f"{median(column(own, 'peak_mb')):.0f}",
+            "In env.step": f"{median(column(own, 'env_share')):.0%}",
+        }
 
 
 def at_solution(runs: list[Job], key: str) -> list[float]:
@@ -67,12 +67,6 @@ def solve_rows(runs: Runs) -> Iterator[Row]:
             "Without evaluations, s": number(median(at_solution(own, "without_evaluations")), ".1f"),
             "Times faster without": faster(library, "without_evaluations"),
         }
-
-
-def command_rows(runs: Runs) -> Iterator[Row]:
-    for library, own in runs.items():
-        faster = ratio(own, runs.get("plainrl", []), "seconds")
-        yield {"Library": library} | whole_process(own) | {"Times faster": faster}
 
 
 def batched_rows(runs: Runs) -> Iterator[Row]:

@@ -71,11 +71,6 @@ def test_a_ratio_is_taken_within_each_round():
     assert tables.ratio(ours, ours, "speed") == tables.ratio([], theirs, "speed") == ""
 
 
-def test_a_shorter_command_is_a_faster_one():
-    runs = {"plainrl": [{"seconds": 20, "peak_mb": 300}], "sb3": [{"seconds": 70, "peak_mb": 400}]}
-    assert [row["Times faster"] for row in tables.command_rows(runs)] == ["", "3.50"]
-
-
 @pytest.mark.parametrize(
     ("theirs", "cells"),
     [
@@ -362,7 +357,7 @@ def test_a_stored_file_holds_no_paths(measured, monkeypatch, tmp_path):
 
 
 def test_a_failed_worker_is_named_with_its_message():
-    job = first_round("command", "*")[1] | {"algorithm": "absent.PPO"}
+    job = first_round("solve", "*")[1] | {"algorithm": "absent.PPO"}
     with pytest.raises(common.RunFailed, match=r"(?s)sb3 on ppo-pendulum.*No module named 'absent'"):
         measuring.measure(job, min(os.sched_getaffinity(0)))
 
