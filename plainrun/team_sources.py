@@ -87,6 +87,11 @@ class Tuples(gym.Wrapper[Any, Any, Any, Any]):
         masks = offered_mask(self.env, None, info)
         return with_own_masks(self.names, info, masks() if callable(masks) else masks)
 
+    def flags(self, given: Any) -> dict[str, Any]:
+        """Each agent's own, or the team's one for all."""
+        flags = np.ravel(given).tolist()
+        return by_name(self.names, flags * len(self.names) if len(flags) == 1 else flags, "flags")
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observations, info = self.env.reset(seed=seed, options=options)
         self.agents = self.names
@@ -95,11 +100,10 @@ class Tuples(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         spaces = self.action_space.items()
         joint = tuple(action[name] if name in action else plain_action(space) for name, space in spaces)
-        observations, reward, *ends, info = self.env.step(joint)
+        observations, reward, terminated, truncated, info = self.env.step(joint)
         rewards, count = np.ravel(np.asarray(reward, float)), len(self.names)
         rewards = rewards.repeat(count) / count if len(rewards) == 1 else rewards  # the team's, shared out
-        flags = (np.ravel(end).tolist() for end in ends)
-        terminated, truncated = (by_name(self.names, f * count if len(f) == 1 else f, "flags") for f in flags)
+        terminated, truncated = self.flags(terminated), self.flags(truncated)
         self.agents = [name for name in self.agents if not (terminated[name] or truncated[name])]
         observations = by_name(self.names, observations, "observations")
         return observations, by_name(self.names, rewards, "rewards"), terminated, truncated, self.infos(info)
