@@ -9,7 +9,7 @@ probability ratio r leaves 1. Clipping r removes the reward for drifting far, so
 Schulman et al., 2017, "Proximal Policy Optimization Algorithms", https://arxiv.org/abs/1707.06347
 
     python algos/ppo.py --env Pendulum-v1
-    python algos/ppo.py --env Walker2d-v4 --preset mujoco
+    python algos/ppo.py --env Walker2d-v4 --preset locomotion
     python algos/ppo.py --env PongNoFrameskip-v4 --preset atari
 
 Departures from the paper: observations, rewards and advantages are normalised, weights start orthogonal and
@@ -36,7 +36,7 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
-    preset: Literal["mujoco", "atari", "minatar", "batched"] | None = None  # take the defaults from PRESETS
+    preset: Literal["mujoco", "atari", "locomotion", "minatar", "batched"] | None = None  # see PRESETS, below
     total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     rollout_steps: common.Size = 128  # steps of each copy in a rollout
@@ -78,6 +78,9 @@ Args.PRESETS = {
         "total_steps": 1e7, "num_envs": 8, "rollout_steps": 128, "epochs": 3, "batch_size": 256, "lr": 2.5e-4,
         "hidden": (512,), "shared_trunk": True, "clip": 0.1, "value_coef": 1,
         "entropy_coef": 0.01, "normalize_reward": False, "terminal_on_life_loss": True,
+    },
+    "locomotion": {  # ours for MuJoCo. A wider spread flips the cheetah; a shrinking one stalls the hopper
+        "total_steps": 1e6, "lr": 8e-4, "initial_std": 0.45, "learn_std": False,
     },
     "minatar": {  # our own measured setting
         "total_steps": 1e6, "num_envs": 128, "rollout_steps": 64, "epochs": 4, "batch_size": 1024, "lr": 1e-2,

@@ -16,6 +16,7 @@ FAMILIES = {
     "mujoco": ("mujoco", "Hopper-v5"),
     "atari": ("ale_py", "BreakoutNoFrameskip-v4"),
     "minatar": ("minatar", "MinAtar/Breakout-v0"),
+    "locomotion": ("mujoco", "Hopper-v5"),
     "tianshou": ("mujoco", "Hopper-v5"),
     "batched": ("envpool", "envpool:Pendulum-v1"),
     "fetch": ("goal_envs", "goal_envs:Walk"),  # stands in for a robot with goals
