@@ -79,7 +79,7 @@ Args.PRESETS = {
         "hidden": (512,), "shared_trunk": True, "clip": 0.1, "value_coef": 1,
         "entropy_coef": 0.01, "normalize_reward": False, "terminal_on_life_loss": True,
     },
-    "locomotion": {  # ours for MuJoCo. A wider spread flips the cheetah; a shrinking one stalls the hopper
+    "locomotion": {  # ours for MuJoCo: HalfCheetah gains from a narrow spread, and Hopper from a lasting one
         "total_steps": 1e6, "lr": 8e-4, "initial_std": 0.45, "learn_std": False,
     },
     "minatar": {  # our own measured setting
