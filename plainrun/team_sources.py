@@ -100,10 +100,10 @@ class Tuples(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         spaces = self.action_space.items()
         joint = tuple(action[name] if name in action else plain_action(space) for name, space in spaces)
-        observations, reward, terminated, truncated, info = self.env.step(joint)
+        observations, reward, *ends, info = self.env.step(joint)
         rewards, count = np.ravel(np.asarray(reward, float)), len(self.names)
         rewards = rewards.repeat(count) / count if len(rewards) == 1 else rewards  # the team's, shared out
-        terminated, truncated = self.flags(terminated), self.flags(truncated)
+        terminated, truncated = map(self.flags, ends)
         self.agents = [name for name in self.agents if not (terminated[name] or truncated[name])]
         observations = by_name(self.names, observations, "observations")
         return observations, by_name(self.names, rewards, "rewards"), terminated, truncated, self.infos(info)

@@ -112,7 +112,7 @@ def test_no_program_is_left_out_of_the_tests_below(page):
 class TestPrograms:
     @pytest.mark.parametrize(
         ("page", "title", "needs", "key", "value"),
-        [("runs", "Presets", "mujoco", "lr", 3e-4), ("atari", "Atari", "ale_py", "shared_trunk", True)],
+        [("runs", "Presets", "mujoco", "lr", 8e-4), ("atari", "Atari", "ale_py", "shared_trunk", True)],
     )
     def test_a_preset(self, page, title, needs, key, value, follow):
         pytest.importorskip(needs)
