@@ -18,7 +18,6 @@ from stand_ins import (
     PRELUDE,
     RECORD,
     SUITE,
-    in_this_process,
     planned,
     run,
     stand_in,
@@ -26,18 +25,7 @@ from stand_ins import (
 
 from benchmarks.sweeping import pool, processes
 
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(processes, "POLL_SECONDS", 0.01)
-    (tmp_path / "suite.toml").write_text(SUITE)
-    return tmp_path
-
-
-@pytest.fixture
-def started(monkeypatch):
-    return in_this_process(monkeypatch)
+pytestmark = pytest.mark.usefixtures("here")
 
 
 def test_a_real_run_leaves_its_folder_log_and_record(here):

@@ -24,19 +24,12 @@ from stand_ins import (
     stand_in,
 )
 
-from benchmarks.sweeping import processes
 from benchmarks.sweeping.slurm import SlurmTask
 from plainrun.errors import RunFailed
 
 submitit = pytest.importorskip("submitit")
 
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(processes, "POLL_SECONDS", 0.01)
-    (tmp_path / "suite.toml").write_text(SUITE)
-    return tmp_path
+pytestmark = pytest.mark.usefixtures("here")
 
 
 @pytest.fixture

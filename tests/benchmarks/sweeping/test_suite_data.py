@@ -12,28 +12,14 @@ from stand_ins import (
     FINISH,
     FOLDER,
     RECORD,
-    SUITE,
-    in_this_process,
     run,
     stand_in,
 )
 
 from benchmarks import evaluate
 from benchmarks.reporting import grouping
-from benchmarks.sweeping import processes
 
-
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(processes, "POLL_SECONDS", 0.01)
-    (tmp_path / "suite.toml").write_text(SUITE)
-    return tmp_path
-
-
-@pytest.fixture
-def started(monkeypatch):
-    return in_this_process(monkeypatch)
+pytestmark = pytest.mark.usefixtures("here")
 
 
 def test_a_dataset_joins_its_parts_and_is_recorded_before_its_runs(here, started):
