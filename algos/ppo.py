@@ -36,8 +36,7 @@ else:
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
-    # take the defaults from PRESETS, below
-    preset: Literal["mujoco", "atari", "locomotion", "minatar", "batched"] | None = None
+    preset: Literal["mujoco", "atari", "locomotion", "minatar", "batched"] | None = None  # a set of defaults
     total_steps: common.Size = 100_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     rollout_steps: common.Size = 128  # steps of each copy in a rollout
