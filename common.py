@@ -226,7 +226,8 @@ class RewardNormalizer(nn.Module):
 class RewardSize:
     """The mean size of the rewards that are not zero. Divided by this `unit`, their own does not matter.
 
-    With `max_return`, the unit is also large enough for every discounted sum so far to stay within that.
+    With `max_return`, the unit also keeps the largest discounted sum so far between a quarter of that and all
+    of it. Returns that fill less of a categorical critic's support are lost between its atoms.
     """
 
     def __init__(self, enabled: bool = True, gamma: float = 0, max_return: float = math.inf) -> None:
@@ -245,7 +246,8 @@ class RewardSize:
     def unit(self) -> float:
         if not (self.enabled and self.count):
             return 1.0
-        return max(self.total / self.count, self.largest_sum / self.max_return)
+        mean, smallest = self.total / self.count, self.largest_sum / self.max_return
+        return min(max(mean, smallest), 4 * smallest) if smallest else mean
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("total", "count", "largest_sum", "discounted_sum")}

@@ -71,7 +71,7 @@ class Args(common.RunArgs):
     priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
     priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run
     normalize_obs: bool = True  # standardise vector observations by their running moments
-    normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
+    normalize_reward: bool = True  # scale rewards so that their discounted sums fit the support
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     terminal_on_life_loss: bool = False  # learn as if a lost life ended the episode; the game goes on
     action_mask: bool = True  # if the environment offers a mask, take only the actions that it allows

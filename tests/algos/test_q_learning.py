@@ -96,8 +96,8 @@ def test_noise_is_redrawn_for_acting_and_absent_from_evaluation():
     assert torch.equal(network.eval()(obs), network(obs))
 
 
-@pytest.mark.parametrize(("v_max", "unit"), [(100, 1), (2, 1.5), (0.5, 6)])
-def test_rewards_shrink_until_the_longest_return_fits_the_support(v_max, unit, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("v_max", "unit"), [(100, 0.12), (10, 1), (2, 1.5), (0.5, 6)])
+def test_the_longest_return_fills_from_a_quarter_to_all_of_the_support(v_max, unit, tmp_path, monkeypatch):
     targets = spy(monkeypatch, rainbow, "td_target")
     train("rainbow", tmp_path, env="tiny_envs:Counter", gamma=1, n_step=1, v_min=0, v_max=v_max)
     assert close(targets[-1][0][0].reward, 1 / unit)  # Counter's return is 3
