@@ -33,7 +33,7 @@ if not __package__:  # run as a file, so start again inside the package
 from plainrun.errors import clear_errors, require
 
 from .sweeping import machine
-from .timing.measuring import Record, reading
+from .timing.measuring import Record, latest, reading
 from .timing.options import Args
 from .timing.parts import PARTS, plan, table
 from .timing.tables import Job
@@ -102,12 +102,10 @@ def show(path: Path) -> None:
     """Print each case as it was last printed, whatever this machine and the code are now."""
     require(path.is_file(), f"{path} does not exist: give a file that --out wrote")
     with reading(path) as saved:
-        runs, tables, commits = saved["runs"], [], []
-        for part in [part for part in saved.get("tables", {}) if part in PARTS]:
-            own = [runs[position] for positions in saved["tables"][part].values() for position in positions]
-            tables.append(table(part, own))
-            commits += [run["commit"] for run in own]
-        require(tables, f"{path} has no finished part: repeat the command that began it")
+        parts = {part: latest(saved, part) for part in saved.get("tables", {}) if part in PARTS}
+        require(parts, f"{path} has no finished part: repeat the command that began it")
+        tables = [table(part, runs) for part, runs in parts.items()]
+        commits = [run["commit"] for runs in parts.values() for run in runs]
         text = "\n\n".join([heading(saved["setup"], commits), *tables])
     print(text)
 

@@ -1,21 +1,26 @@
-"""Write the tables of scores in the README and the manual from the stored records.
+"""Write the tables of scores and timings in the README and the manual from the stored records.
 
     python -m benchmarks.reporting.manual
 
-Each table stands between a comment that names it, `<!-- scores: NAME -->`, and `<!-- end -->`.
+Each table stands between a comment that names it, `<!-- scores: NAME -->` or `<!-- speed: PART -->`,
+and `<!-- end -->`.
 """
 
+import json
 import re
 from functools import cache
 from pathlib import Path
 
 from ..formats import markdown
 from ..formats.markdown import Row
+from ..timing.measuring import latest
+from ..timing.parts import PARTS
+from ..timing.tables import by_case, throughput_summary
 from .grouping import find_runs, group
 from .variants import Variant
 
 HOME = Path(__file__).resolve().parents[2]
-PAGES = HOME / "README.md", HOME / "docs" / "benchmarks.md", HOME / "docs" / "teams.md"
+PAGES = [HOME / page for page in ("README.md", "docs/benchmarks.md", "docs/speed.md", "docs/teams.md")]
 HEADLINE_SCRIPTS = "ppo", "trpo", "dqn", "rainbow", "sac_discrete", "sac", "td3"
 HEADLINE_ENVS = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
 
@@ -62,13 +67,22 @@ def every_seed(suite: str) -> list[Row]:
     ]
 
 
+def scores(name: str) -> list[Row]:
+    return headline() if name == "headline" else misses() if name == "misses" else every_seed(name)
+
+
+def timings(part: str) -> list[Row]:
+    saved = json.loads((HOME / "benchmarks" / "results" / "speed" / "speed.json").read_bytes())
+    return by_case(latest(saved, part), throughput_summary if part == "throughput" else PARTS[part].rows)
+
+
 def with_tables(page: str) -> str:
     def filled(match: re.Match[str]) -> str:
-        name = match[1]
-        rows = headline() if name == "headline" else misses() if name == "misses" else every_seed(name)
-        return f"<!-- scores: {name} -->\n{markdown.table(rows)}\n<!-- end -->"
+        kind, name = match.groups()
+        rows = scores(name) if kind == "scores" else timings(name)
+        return f"<!-- {kind}: {name} -->\n{markdown.table(rows)}\n<!-- end -->"
 
-    return re.sub(r"<!-- scores: (\S+) -->.*?<!-- end -->", filled, page, flags=re.DOTALL)
+    return re.sub(r"<!-- (scores|speed): (\S+) -->.*?<!-- end -->", filled, page, flags=re.DOTALL)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,11 @@ def reading(path: Path) -> Iterator[Any]:
         raise BadInput(f"{path} is damaged, or was not written by speed.py: give another file") from None
 
 
+def latest(saved: dict[str, Any], part: str) -> list[Job]:
+    """The runs in a file from --out that made each case's last rows."""
+    return [saved["runs"][position] for positions in saved["tables"][part].values() for position in positions]
+
+
 class Record:
     """Every run so far, kept in a file if there is one.
 

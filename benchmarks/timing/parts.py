@@ -13,7 +13,16 @@ from ..formats.markdown import Row
 from ..playing import scripts
 from .cases import EVAL_EPISODES, PARALLEL, PEER_NAMES, SOLVE, THROUGHPUT, Solve, Throughput
 from .options import Args
-from .tables import Job, Runs, batched_rows, parallel_rows, solve_rows, stepping_rows, throughput_rows
+from .tables import (
+    Job,
+    Runs,
+    batched_rows,
+    by_case,
+    parallel_rows,
+    solve_rows,
+    stepping_rows,
+    throughput_rows,
+)
 
 
 def script_path(name: str) -> Path:
@@ -90,11 +99,7 @@ PARTS = {
 
 
 def table(part: str, runs: list[Job]) -> str:
-    cases: dict[str, Runs] = {}
-    for run in runs:
-        cases.setdefault(run["case"], {}).setdefault(run["library"], []).append(run)
-    rows = [{"Case": name} | row for name, own in cases.items() for row in PARTS[part].rows(own)]
-    return f"## {PARTS[part].title}\n\n{markdown.table(rows)}"
+    return f"## {PARTS[part].title}\n\n{markdown.table(by_case(runs, PARTS[part].rows))}"
 
 
 def plan(part: str, args: Args) -> list[list[Job]]:

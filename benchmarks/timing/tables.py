@@ -1,7 +1,7 @@
-"""Turn the timings of one case of speed.py into the rows of a table."""
+"""Turn the timings of speed.py into the rows of a table."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 from typing import Any
 
@@ -32,6 +32,13 @@ def ratio(above: Sequence[Job], below: Sequence[Job], key: str) -> str:
     return spread([top[key] / bottom[key] for top, bottom in zip(above, below, strict=True)], ".2f")
 
 
+def by_case(runs: list[Job], rows: Callable[[Runs], Iterator[Row]]) -> list[Row]:
+    cases: dict[str, Runs] = {}
+    for run in runs:
+        cases.setdefault(run["case"], {}).setdefault(run["library"], []).append(run)
+    return [{"Case": name} | row for name, own in cases.items() for row in rows(own)]
+
+
 def throughput_rows(runs: Runs) -> Iterator[Row]:
     for library, own in runs.items():
         yield {
@@ -42,6 +49,17 @@ def throughput_rows(runs: Runs) -> Iterator[Row]:
             "Peak, MB": f"{median(column(own, 'peak_mb')):.0f}",
             "In env.step": f"{median(column(own, 'env_share')):.0%}",
         }
+
+
+def throughput_summary(runs: Runs) -> Iterator[Row]:
+    """All the libraries in one row, for the manual."""
+    peaks = (median(column(runs[library], "peak_mb")) for library in ("plainrl", "sb3"))
+    yield {
+        "Our steps/s": f"{median(column(runs['plainrl'], 'speed')):,.0f}",
+        "Times as fast as SB3": ratio(runs["plainrl"], runs["sb3"], "speed"),
+        "Times as fast as SBX": ratio(runs["plainrl"], runs.get("sbx", []), "speed"),
+        "Peak MB, ours and SB3's": ", ".join(f"{peak:.0f}" for peak in peaks),
+    }
 
 
 def at_solution(runs: list[Job], key: str) -> list[float]:

@@ -1,6 +1,7 @@
-"""The tables of scores in the README and the manual are what the stored results say."""
+"""The tables of scores and timings in the README and the manual are what the stored results say."""
 
 import json
+from statistics import median
 
 import pytest
 from support import ROOT
@@ -13,7 +14,7 @@ from benchmarks.reporting import manual
 def test_the_tables_are_up_to_date(page):
     """If not, run python -m benchmarks.reporting.manual."""
     text = page.read_text()
-    assert "<!-- scores:" in text and manual.with_tables(text) == text
+    assert "<!-- end -->" in text and manual.with_tables(text) == text
 
 
 def test_a_table_gives_each_seeds_stored_score():
@@ -23,6 +24,17 @@ def test_a_table_gives_each_seeds_stored_score():
     assert f"`trpo` on Hopper-v4 | 1,000,000 {cells}" in manual.with_tables(
         "<!-- scores: mujoco --><!-- end -->"
     )
+
+
+def test_a_table_gives_the_median_ratio_of_the_stored_rounds():
+    runs = json.loads((ROOT / "benchmarks/results/speed/speed.json").read_text())["runs"]
+    speeds = {(run["library"], run["seed"]): run["speed"] for run in runs if run["case"] == "ppo-pong"}
+    ours = [speeds["plainrl", seed] for seed in (1, 2, 3)]
+    ratios = [speeds["plainrl", seed] / speeds["sb3", seed] for seed in (1, 2, 3)]
+    cells = (
+        f"| ppo-pong | {median(ours):.0f} | {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |"
+    )
+    assert cells in manual.with_tables("<!-- speed: throughput --><!-- end -->")
 
 
 def test_every_classic_entry_is_recorded_on_all_its_seeds():
