@@ -13,13 +13,13 @@ Learning Method"
     python algos/fqi.py --env CartPole-v1 --data transitions.npz
 
 With --data nothing is collected, but each iteration still counts as --rollout-steps steps in every flag. Nor
-can a wrong value ever be put right by trying its action. So a second network learns how likely the data's own
+can a wrong value ever be put right by trying its action. So another network learns how likely the data's own
 policy was to take each action, and the maximum leaves out those that it hardly took, as in Fujimoto et al.,
 2019, "Benchmarking Batch Deep Reinforcement Learning Algorithms".
 
-Departures from the paper: that limit; SiLU units; Adam on minibatches in place of Rprop; early stopping; one
-output for each action; the rate is annealed; observations and rewards are normalised; a time limit
-bootstraps.
+Departures from the paper: that limit; Q is the lower of two networks' values; SiLU units; Adam on minibatches
+in place of Rprop; early stopping; one output for each action; the rate is annealed; observations and rewards
+are normalised; a time limit bootstraps.
 """
 
 import copy
@@ -48,7 +48,8 @@ class Args(common.RunArgs):
     rollout_steps: common.Size = 100  # steps collected before each iteration
     epochs: common.Size = 3  # the most passes over the batch in an iteration
     batch_size: common.Size = 512  # samples in one gradient step
-    hidden: common.Sizes = (16, 16)  # widths of the hidden layers
+    hidden: common.Sizes = (32, 32)  # widths of the hidden layers
+    critics: common.Size = 2  # networks fitted to the same targets; Q is the lowest of their values
     lr: common.NonNegative = 1e-2  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
@@ -83,21 +84,27 @@ def network(spaces: common.Spaces, hidden: tuple[int, ...]) -> nn.Sequential:
 
 
 class QNetwork(nn.Module):
+    """The lowest of several fits. One alone would draw the policy to wherever few data let it guess high."""
+
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
         self.spaces, self.min_support = spaces, args.min_support if args.data else 0
         self.normalizer = common.Normalizer(spaces.obs_size, args.normalize_obs)
-        self.net = network(spaces, args.hidden)
-        self.behaviour = copy.deepcopy(self.net)  # the logits of the policy that made the data
+        self.nets = nn.ModuleList(network(spaces, args.hidden) for _ in range(args.critics))
+        self.behaviour = copy.deepcopy(self.nets[0])  # the logits of the policy that made the data
 
     def inputs(self, obs: Tensor) -> Tensor:
         normalized: Tensor = self.normalizer(self.spaces.expand(obs))
         return normalized
 
+    def estimates(self, inputs: Tensor) -> Tensor:
+        """Each network's values, [critics, batch, actions]."""
+        return torch.stack([net(inputs) for net in self.nets])
+
     def forward(self, obs: Tensor) -> Tensor:
         """The value of each action, [batch, actions]. One that is illegal or unsupported is never best."""
         inputs = self.inputs(obs)
-        q = mask_illegal(self.net(inputs), obs, self.spaces)
+        q = mask_illegal(self.estimates(inputs).amin(0), obs, self.spaces)
         if not self.min_support:
             return q
         logits = mask_illegal(self.behaviour(inputs), obs, self.spaces)
@@ -175,8 +182,8 @@ def fit(
     """Leave the network as it was after its best epoch, and return that epoch's validation loss."""
 
     def squared_errors(rows: Tensor) -> Tensor:
-        q: Tensor = q_network.net(q_network.inputs(data["observations"][rows]))
-        return (q.gather(-1, data["actions"][rows, None]).squeeze(-1) - targets[rows]).square()
+        q = q_network.estimates(q_network.inputs(data["observations"][rows]))
+        return (q[:, torch.arange(len(rows)), data["actions"][rows]] - targets[rows]).square().mean(0)
 
     (training, validation), patience = split, Patience(args.min_improvement)
     best_weights = q_network.state_dict()
@@ -208,7 +215,7 @@ def train(args: Args) -> Path:
     envs = common.Envs(run, reward_scale=args.reward_scale)
     reward_size = common.RewardSize(args.normalize_reward)
     q_network = QNetwork(run.spaces, args).to(run.device)
-    optimizer = torch.optim.Adam(q_network.net.parameters(), lr=args.lr, fused=True)
+    optimizer = torch.optim.Adam(q_network.nets.parameters(), lr=args.lr, fused=True)
     state = {
         "envs": envs,
         "data": data,
@@ -241,7 +248,8 @@ def train(args: Args) -> Path:
         if q_network.min_support and not rows_seen:
             fit_behaviour(q_network, data, args)
         if args.reinitialize:
-            q_network.net.load_state_dict(network(run.spaces, args.hidden).state_dict())
+            for net in q_network.nets:
+                net.load_state_dict(network(run.spaces, args.hidden).state_dict())
             optimizer.state.clear()
         validation_loss = fit(q_network, optimizer, data, targets, (training, validation), args)
         run.log(validation_loss=validation_loss, target=targets, epsilon=epsilon)

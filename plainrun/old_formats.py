@@ -54,7 +54,7 @@ CHANGES = {  # from each format to the next
         Change("args", ["xqc"], add={"fit_support": False}),
         Change("args", ["fqi", "her"], add={"normalize_reward": False}),
         Change("state", ["fqi", "her"], add={"reward_size": NO_REWARDS}),
-        Change("args", ["fqi"], add={"action_mask": False, "min_support": 0.0}),
+        Change("args", ["fqi"], add={"action_mask": False, "min_support": 0.0, "critics": 1}),
         Change("args", ["iql"], add={"max_reward_size": 0.0, "goal_cost": False}),
         Change("args", ["dqn", "sac_discrete"], add={"layer_norm": False}),
         Change("args", MASKING_SCRIPTS, add={"action_mask": False}),
@@ -122,9 +122,10 @@ def checkpoint_from_2(checkpoint: dict[str, Any]) -> None:
     for weights in entries(checkpoint):
         if "final_slots" in weights:
             weights["reward_size"] = NO_REWARDS
-        if checkpoint["algo"] == "fqi":  # its second network, which has the first's shapes
-            layers = [key.removeprefix("net") for key in map(str, weights) if key.startswith("net.")]
-            weights |= {"behaviour" + key: torch.zeros_like(weights["net" + key]) for key in layers}
+        if checkpoint["algo"] == "fqi":  # it had one network, whose shapes the behaviour's shares
+            for key in [key.removeprefix("net") for key in map(str, weights) if key.startswith("net.")]:
+                weights["behaviour" + key] = torch.zeros_like(weights["net" + key])
+                weights["nets.0" + key] = weights.pop("net" + key)
         for prefix in [key.removesuffix("count") for key in map(str, weights) if key.endswith(".count")]:
             if len(std := weights.get(prefix + "std", ())):
                 weights[prefix + "variance"] = std.square()

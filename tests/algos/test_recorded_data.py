@@ -167,12 +167,25 @@ def test_fqi_keeps_the_best_epochs_weights():
     """Training pulls Q from 0 to 10, past the 1 that validation asks for."""
     args = fqi.Args(epochs=100, patience=3, hidden=())
     network = fqi.QNetwork(spaces_of(Discrete(1)), args)
-    make_constant(network.net, [0.0])
+    for net in network.nets:
+        make_constant(net, [0.0])
     data = {"observations": torch.zeros(2, 2), "actions": tensor([0, 0])}
-    optimizer = torch.optim.Adam(network.net.parameters(), lr=0.25)
+    optimizer = torch.optim.Adam(network.nets.parameters(), lr=0.25)
     loss = fqi.fit(network, optimizer, data, tensor([10.0, 1]), (tensor([0]), tensor([1])), args)
     assert close(network(torch.zeros(1, 2)), 1, 0.01) and loss < 1e-4
-    assert optimizer.state[network.net[0].bias]["step"] == 4 + 3
+    assert optimizer.state[network.nets[0][0].bias]["step"] == 4 + 3
+
+
+def test_fqis_targets_take_each_actions_lower_value_and_then_the_best_action():
+    network = fqi.QNetwork(spaces_of(Discrete(2)), fqi.Args())
+    make_constant(network.nets[0], [9.0, 4])
+    make_constant(network.nets[1], [2.0, 6])
+    data = {
+        "next_observations": torch.zeros(2, 2),
+        "rewards": torch.ones(2),
+        "terminals": tensor([False, True]),
+    }
+    assert close(fqi.td_targets(network, data, gamma=0.5, unit=1), [1 + 0.5 * 4, 1])
 
 
 @pytest.mark.parametrize("reinitialize", [False, True])
@@ -193,7 +206,7 @@ def test_fqi_on_random_play_matches_value_iteration(reinitialize, tmp_path):
         [(_, next_state, reward, terminated)] = env.unwrapped.P[state][action]
         exact[state, action] = reward + 0.9 * exact[next_state].max() * (not terminated)
 
-    flags = {"reinitialize": reinitialize, "anneal_lr": False, "epochs": 40, "patience": 5, "lr": 0.02}
+    flags = {"reinitialize": reinitialize, "anneal_lr": False, "epochs": 100, "patience": 10, "lr": 0.02}
     flags |= {"total_steps": 8, "rollout_steps": 1, "gamma": 0.9, "hidden": (64,), "batch_size": 512}
     flags["support_steps"] = 100
     run = train(

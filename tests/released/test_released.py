@@ -147,6 +147,7 @@ def test_a_stored_run_resumes_with_all_of_its_state_and_goes_on(key, stored, cap
         ("format-2/rainbow-mask-ignored", {"normalize_reward": False, "action_mask": False}),
         ("format-2/her", {"normalize_reward": False}),
         ("format-2/fqi-data", {"normalize_reward": False, "action_mask": False, "min_support": 0}),
+        ("format-2/fqi", {"critics": 1}),
         ("format-2/iql", {"max_reward_size": 0, "goal_cost": False}),
         ("format-2/ppo-masked", {"action_mask": True}),
     ],
