@@ -246,8 +246,9 @@ class RewardSize:
     def unit(self) -> float:
         if not (self.enabled and self.count):
             return 1.0
-        mean, smallest = self.total / self.count, self.largest_sum / self.max_return
-        return min(max(mean, smallest), 4 * smallest) if smallest else mean
+        mean = self.total / self.count
+        tightest = self.largest_sum / self.max_return  # the unit in which that sum is just `max_return`
+        return float(np.clip(mean, tightest, 4 * tightest)) if tightest else mean
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("total", "count", "largest_sum", "discounted_sum")}

@@ -84,7 +84,7 @@ def network(spaces: common.Spaces, hidden: tuple[int, ...]) -> nn.Sequential:
 
 
 class QNetwork(nn.Module):
-    """The lowest of several fits. One alone would draw the policy to wherever few data let it guess high."""
+    """The lowest of several fits. One alone overestimates where data are few, and draws the policy there."""
 
     def __init__(self, spaces: common.Spaces, args: Args) -> None:
         super().__init__()
@@ -182,8 +182,9 @@ def fit(
     """Leave the network as it was after its best epoch, and return that epoch's validation loss."""
 
     def squared_errors(rows: Tensor) -> Tensor:
-        q = q_network.estimates(q_network.inputs(data["observations"][rows]))
-        return (q[:, torch.arange(len(rows)), data["actions"][rows]] - targets[rows]).square().mean(0)
+        estimates = q_network.estimates(q_network.inputs(data["observations"][rows]))
+        q = estimates[:, torch.arange(len(rows)), data["actions"][rows]]  # [critics, rows]
+        return (q - targets[rows]).square().mean(0)
 
     (training, validation), patience = split, Patience(args.min_improvement)
     best_weights = q_network.state_dict()

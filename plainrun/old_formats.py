@@ -122,7 +122,7 @@ def checkpoint_from_2(checkpoint: dict[str, Any]) -> None:
     for weights in entries(checkpoint):
         if "final_slots" in weights:
             weights["reward_size"] = NO_REWARDS
-        if checkpoint["algo"] == "fqi":  # it had one network, whose shapes the behaviour's shares
+        if checkpoint["algo"] == "fqi":  # its one network becomes nets.0; `behaviour` has the same shapes
             for key in [key.removeprefix("net") for key in map(str, weights) if key.startswith("net.")]:
                 weights["behaviour" + key] = torch.zeros_like(weights["net" + key])
                 weights["nets.0" + key] = weights.pop("net" + key)
