@@ -80,7 +80,7 @@ def test_the_policy_learns_the_best_actions(name, continuous, tmp_path):
     """A Gaussian gets no bounds: while it is wide, clipping would put its best mean outside them."""
     bounded = name in BOX_ONLY
     flags = {"lr": 0.005, "alpha": 0.05, "learning_starts": 100} if bounded else {}
-    if name in ("droq", "xqc", "flashsac"):  # normalised layers are noisy with few units and small batches
+    if name in ("crossq", "droq", "xqc", "flashsac"):  # normalisation is noisy in small layers and batches
         flags |= {"hidden": (16,), "critic_hidden": (16,), "batch_size": 128}
     if name == "droq":
         flags |= {"critic_lr": 0.01}
