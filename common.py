@@ -125,15 +125,16 @@ class ScalePixels(nn.Module):
 
     def __init__(self, camera: Camera) -> None:
         super().__init__()
-        scales = torch.tensor(camera.scales, dtype=torch.float32)[..., None, None]
+        scales = torch.tensor(camera.scales, dtype=torch.float32)
         alike = (scales == scales[:, :1]).all()  # one for all the channels is quicker
         self.register_buffer("scales", scales[:, :1] if alike else scales, persistent=False)
         self.shifted, self.finish = bool(scales[0].any()), camera.finish
 
     def forward(self, image: Tensor) -> Tensor:
         darkest, span = self.scales
-        image = torch.stack(image.unbind(-3), -1).movedim(-1, -3)  # channels last in memory, which is quicker
-        return self.finish((image - darkest if self.shifted else image.float()).div_(span))
+        pixels = torch.stack(image.flatten(-2).unbind(-2), -1)  # channels last in memory, which is quicker
+        pixels = (pixels - darkest if self.shifted else pixels.float()).div_(span)
+        return self.finish(pixels.movedim(-1, -2).view_as(image))
 
 
 class SideBySide(nn.Module):
@@ -166,7 +167,7 @@ def trunk(spaces: Spaces, convolutions: Callable[[Camera], list[nn.Module]]) -> 
 @torch.no_grad()
 def in_pieces(function: Callable[..., Sequence[Tensor]], *rows: Tensor) -> list[Tensor]:
     """`function` of a whole rollout, whose images would fill the memory if all became floats at once."""
-    size = max(2**21 // rows[0][0].numel(), 1)
+    size = max(2**19 // rows[0][0].numel(), 1)
     pieces = [function(*piece) for piece in zip(*(field.split(size) for field in rows), strict=True)]
     return [torch.cat(results) for results in zip(*pieces, strict=True)]
 

@@ -193,7 +193,7 @@ def train(args: Args) -> Path:
         "reward_normalizer": reward_normalizer,
     }
     run.start_from(args.init, state, policy=actor)
-    act = run.compiled(actor.sample_action)
+    act, assess = run.compiled(actor.sample_action), run.compiled(log_prob_and_value)
 
     @run.compiled
     def update(batch: list[Tensor]) -> Tensor:
@@ -229,7 +229,7 @@ def train(args: Args) -> Path:
         steps.clear()  # or images would be held twice
 
         # 2. Estimate the advantages: equation 11.
-        old_log_prob, old_value = common.in_pieces(partial(log_prob_and_value, actor, critic), obs, action)
+        old_log_prob, old_value = common.in_pieces(partial(assess, actor, critic), obs, action)
         value = old_value.view_as(rollout.reward)
         next_value = common.next_values(rollout, value, lambda obs: policy_and_value(actor, critic, obs)[1])
         advantage = common.gae(rollout, value, next_value, args.gamma, args.gae_lambda).flatten()

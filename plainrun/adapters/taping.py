@@ -161,21 +161,11 @@ class Tape(TorchDispatchMode):
         return fx.GraphModule({}, graph)
 
 
-@torch.library.custom_op("plainrun::large_product", mutates_args=())
-def large_product(a: Tensor, b: Tensor) -> Tensor:
-    """By oneDNN, since MKL leaves AMD's AVX-512 unused. Inductor would call it only for constant weights."""
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
-    return result
-
-
-large_product.register_fake(lambda a, b: a @ b)
-
-
 def product(a: Tensor, b: Tensor) -> Any:
-    """BLAS takes half as long over a wide result as over a narrow one."""
-    cpu, large = torch.cpu.get_capabilities(), a.numel() * b.shape[1] >= 2**23
+    """MKL leaves AMD's AVX-512 unused, and takes half as long over a wide result as over a narrow one."""
+    cpu, large = torch.cpu.get_capabilities(), a.numel() * b.shape[1] >= 2**20
     if large and a.dtype == torch.float32 and "AMD" in cpu["cpu_name"] and cpu.get("avx512_f"):
-        return large_product(a, b)
+        return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
     narrow = 1 < b.shape[1] < 32 and len(a) >= max(64, 4 * b.shape[1])
     return (b.T @ a.T).T.contiguous() if narrow else NotImplemented
 
@@ -193,14 +183,29 @@ def moments(x: Tensor, dim: Any = None, *, correction: Any = 1, keepdim: bool = 
     return (x - mean).square().mean(dim, keepdim=True), mean
 
 
-ON_A_CPU = {aten.mm.default: product, aten.addmm.default: affine, aten.var_mean.correction: moments}
+def flattened(x: Tensor, shape: list[int]) -> Tensor:
+    """A copy that reorders a feature map is made in tiles. Merged with what follows, it would go singly."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return (force_stride_order(x, x.stride()) if x.ndim == 4 else x).view(shape)
+
+
+ON_A_CPU = {
+    aten.mm.default: product,
+    aten.addmm.default: affine,
+    aten.var_mean.correction: moments,
+    aten._unsafe_view.default: flattened,
+}
 
 
 def build(tape: Tape, arguments: int, device: torch.device) -> Kernel:
     """Compile a tape. Torch keeps the result on disk, for later processes."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.decomposition import decompositions
+    from torch._inductor.ir import TensorBox
     from torch._inductor.loop_body import LoopBody
+    from torch._inductor.lowering import lowerings
+    from torch._inductor.mkldnn_ir import LinearUnary
 
     bare: list[Kernel] = []
 
@@ -216,10 +221,20 @@ def build(tape: Tape, arguments: int, device: torch.device) -> Kernel:
         with suppress(KeyError):
             return read(body, buffer)
 
+    def call_onednn(*args: Any) -> Any:
+        """Inductor's own rule takes only constant weights."""
+        return TensorBox.create(LinearUnary.create(*args))  # type: ignore[no-untyped-call]
+
+    onednn = {op: call_onednn for op in lowerings if str(op) == "mkldnn._linear_pointwise.default"}
     cuda = device.type == "cuda"
     options = OPTIONS | {"cpp_wrapper": not cuda, "triton.cudagraphs": cuda}
     rules: Any = decompositions | ({} if cuda else ON_A_CPU)
-    with torch.inference_mode(False), torch.no_grad(), patch.object(LoopBody, "get_read_expr", read_index):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        patch.object(LoopBody, "get_read_expr", read_index),
+        patch.dict(lowerings, onednn),
+    ):
         examples = [x.clone() if x.is_inference() else x.detach() for x in tape.inputs]
         whole: Any = compile_fx(tape.module(), examples, inner, options, rules)
 
