@@ -13,8 +13,8 @@ https://arxiv.org/abs/2107.09645
     python algos/drq.py --env benchmarks.envs:Chase
     python algos/drq.py --env benchmarks.envs:dm_pixels --preset dmc
 
-Departures from the paper: rewards and any vector beside the camera are normalised; pixels span 0 to 1; the
-critics' losses are averaged, not summed, which Adam does not notice.
+Departures from the paper: rewards and any vector beside the camera are normalised; the critics' losses are
+averaged, not summed, which Adam does not notice.
 """
 
 import copy
@@ -81,10 +81,17 @@ class RandomShift(nn.Module):
         return crops[torch.arange(batch, device=image.device), :, top, left]
 
 
+class Centre(nn.Module):
+    def forward(self, pixels: Tensor) -> Tensor:
+        return pixels - 0.5
+
+
 def fine_convolutions(camera: common.Camera, args: Args) -> list[nn.Module]:
     """A grid that is too small for a picture gets one layer, and stays in place."""
-    shift = RandomShift(camera, args.max_shift if camera.is_picture else 0)
-    layers, channels = [shift, common.ScalePixels(camera)], camera.shape[0]
+    layers: list[nn.Module] = [common.ScalePixels(camera)]
+    if camera.is_picture:
+        layers = [RandomShift(camera, args.max_shift), *layers, Centre()]
+    channels = camera.shape[0]
     for stride in (2, 1, 1, 1) if camera.is_picture else (1,):
         layers += [nn.Conv2d(channels, args.channels, 3, stride), nn.ReLU(inplace=True)]
         channels = args.channels
