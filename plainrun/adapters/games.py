@@ -49,7 +49,8 @@ def with_own_points(kind: Any, build: Callable[[], Any]) -> tuple[Any, bool]:
 def make_atari(name: str, kwargs: dict[str, Any], limit: int | None) -> Env:
     require(not kwargs.get("continuous"), 'Atari takes its discrete actions here: drop "continuous"')
     screen = kwargs.get("obs_type") != "ram"  # whose preprocessing skips the frames itself
-    defaults = {"frameskip": 1 if screen else 4, "max_num_frames_per_episode": None}  # the limit is ours
+    defaults: dict[str, Any] = {"frameskip": 1, "obs_type": "grayscale"} if screen else {"frameskip": 4}
+    defaults["max_num_frames_per_episode"] = None  # the limit is ours
     env: Any = gym.make(name, **defaults | kwargs, disable_env_checker=True)
     first_action, second_action, *_ = env.unwrapped.get_action_meanings()
     if screen:
