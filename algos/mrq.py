@@ -15,9 +15,10 @@ https://arxiv.org/abs/2501.16142
     python algos/mrq.py --env CartPole-v1
     python algos/mrq.py --env HalfCheetah-v4 --preset mujoco
 
-Departures from the paper: observations are normalised, and pixels span 0 to 1; the rewards' unit leaves out
-zeros, is measured at every step, and scales the model's rewards too; a time limit shortens a window, where
-the authors drop it; the end is predicted before any has been seen; evaluation takes the likeliest choice.
+Departures from the paper: the rates are annealed; observations are normalised, and pixels span 0 to 1; the
+rewards' unit leaves out zeros, is measured at every step, and scales the model's rewards too; a time limit
+shortens a window, where the authors drop it; the end is predicted before any has been seen; evaluation takes
+the likeliest choice.
 """
 
 import copy
@@ -44,11 +45,11 @@ else:  # installed, or copied into a package
 class Args(common.RunArgs):
     env: common.EnvSource = "Pendulum-v1"  # a Gymnasium id, or module:name
     preset: Literal["mujoco"] | None = None  # take the defaults from PRESETS, below
-    total_steps: common.Size = 20_000  # environment steps, summed over all copies
-    num_envs: common.Size = 1  # copies of the environment
+    total_steps: common.Size = 40_000  # environment steps, summed over all copies
+    num_envs: common.Size = 4  # copies of the environment
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
     learning_starts: common.Count = 1_000  # steps of random actions before the first update
-    train_every: common.Size = 1  # steps between rounds of learning
+    train_every: common.Size = 4  # steps between rounds of learning
     gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 64  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers; the critics have one more
@@ -56,6 +57,7 @@ class Args(common.RunArgs):
     lr: common.NonNegative = 1e-3  # the actor's learning rate
     critic_lr: common.NonNegative = 1e-3  # the critic's learning rate
     encoder_lr: common.NonNegative = 5e-4  # the encoder's learning rate
+    anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     weight_decay: common.NonNegative = 1e-4  # share of each weight that AdamW removes, for each unit of rate
     gamma: common.Fraction = 0.99  # discount
     n_step: common.Size = 3  # rewards in a target before it bootstraps
@@ -280,7 +282,11 @@ def train(args: Args) -> Path:
         return (q.detach() - target).abs().amax(0)
 
     # Resumes `state` if the folder has a checkpoint; then logs, saves and evaluates between iterations.
-    for _ in run.iterations(state, policy=actor):
+    for progress in run.iterations(state, policy=actor):
+        if args.anneal_lr:
+            for optimizer in (actor_optimizer, critic_optimizer, encoder_optimizer):
+                optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * (1 - progress)
+
         actor.eval()  # so that it acts on pictures as they are
         with torch.inference_mode():
             if run.step >= args.learning_starts:
@@ -307,9 +313,9 @@ def train(args: Args) -> Path:
 
 Args.PRESETS = {
     "mujoco": {  # the authors' one setting; on DeepMind Control they add --action-repeat 2
-        "total_steps": 1e6, "learning_starts": 1e4, "batch_size": 256, "hidden": (512, 512), "code_size": 512,
-        "lr": 3e-4, "critic_lr": 3e-4, "encoder_lr": 1e-4, "target_every": 250, "normalize_obs": False,
-        "eval_every": 1e4,
+        "total_steps": 1e6, "num_envs": 1, "learning_starts": 1e4, "train_every": 1, "batch_size": 256,
+        "hidden": (512, 512), "code_size": 512, "lr": 3e-4, "critic_lr": 3e-4, "encoder_lr": 1e-4,
+        "anneal_lr": False, "target_every": 250, "normalize_obs": False, "eval_every": 1e4,
     },
 }  # fmt: skip
 

@@ -256,11 +256,12 @@ class AsShipped:
     preset: str | None = None
 
 
-DISCRETE = "a2c", "acer", "actor_critic", "dqn", "pqn", "rainbow", "reinforce", "sac_discrete", "trpo"
-CONTINUOUS = "crossq", "ddpg", "droq", "flashsac", "ppo", "sac", "td3", "tqc", "xqc"
+DISCRETE = "a2c", "acer", "actor_critic", "dqn", "pqn", "rainbow", "reinforce", "rnd", "sac_discrete", "trpo"
+CONTINUOUS = "crossq", "ddpg", "droq", "flashsac", "mrq", "ppo", "sac", "sac_lstm", "td3", "tqc", "xqc"
 AS_SHIPPED = {
     **{name: AsShipped(name, "Acrobot-v1") for name in DISCRETE},
     **{name: AsShipped(name, "Hopper-v5") for name in CONTINUOUS},
+    "drq": AsShipped("drq", "benchmarks.envs:Chase"),
     **{f"{name}-mujoco": AsShipped(name, "Hopper-v5", "mujoco") for name in ("ppo", "sac", "td3", "trpo")},
     **{f"{name}-minatar": AsShipped(name, "MinAtar/Asterix-v0", "minatar") for name in ("dqn", "pqn")},
 }

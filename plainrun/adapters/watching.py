@@ -11,14 +11,16 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
+from plainrun.spaces import Spaces
+
 MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
 SCALAR = bool | int | float | str | None
 Place = tuple[str, Callable[[], Any]]  # a Python value's name, and a way to read it
 
 
 def reach(thing: Any, path: str, seen: dict[int, Any]) -> Iterator[Place]:
-    """The Python values that `thing` can reach."""
-    if id(thing) in seen or isinstance(thing, Tensor | SCALAR | type | ModuleType):
+    """The Python values that `thing` can reach, short of Spaces, which never change."""
+    if id(thing) in seen or isinstance(thing, Tensor | SCALAR | type | ModuleType | Spaces):
         return
     seen[id(thing)] = thing
     places: dict[str, Callable[[], Any]] = {}

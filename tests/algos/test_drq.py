@@ -42,6 +42,16 @@ def test_the_papers_encoder_gives_39200_features():
     assert drq.Actor(spaces, drq.Args(preset="dmc")).feature_size == 39_200
 
 
+def test_a_picture_is_centred_on_grey():
+    spaces = common.Spaces(["Box", 0, 255, "uint8", [32, 32, 3]], ["Box", [-1], [1], "float32"], cameras=[0])
+    actor, seen = drq.Actor(spaces, drq.Args()), []
+    first = next(layer for layer in actor.modules() if isinstance(layer, torch.nn.Conv2d))
+    first.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].unique().item()))
+    for level in (0, 255):
+        actor.encode(torch.full((1, 3, 32, 32), level, dtype=torch.uint8))
+    assert seen == [-0.5, 0.5]
+
+
 def test_the_noise_falls_linearly_and_then_stays():
     args = drq.Args(noise_steps=100)
     assert close([drq.falling_std(step, args) for step in (0, 50, 100, 900)], [1, 0.55, 0.1, 0.1])

@@ -95,6 +95,7 @@ def test_the_policy_learns_the_best_actions(name, continuous, tmp_path):
         flags |= {"hidden": (16,), "critic_hidden": (16,), "batch_size": 128}
     if name == "mrq" and continuous:  # or tanh saturates before the codes mean anything
         flags |= {"lr": 5e-4, "critic_lr": 0.005, "train_every": 1, "hidden": (32,), "code_size": 32}
+        flags |= {"anneal_lr": False}  # in so short a run, it needs the time to come back from that
     if name == "droq":
         flags |= {"critic_lr": 0.01}
     if name in ("xqc", "flashsac"):  # a delayed actor, and a support that must hold these negative rewards

@@ -65,3 +65,9 @@ def test_the_encoder_learns_in_bursts_from_its_own_loss_alone(tmp_path, monkeypa
 def test_no_priority_is_below_one(folder):
     leaves = checkpoint(walk("mrq", folder))["state"]["priorities"]["leaves"]
     assert close(leaves.min(), 1) and leaves.max() > 1.01
+
+
+def test_all_three_rates_fall_together(folder):
+    state = checkpoint(walk("mrq", folder, lr=3e-3, critic_lr=2e-3, encoder_lr=1e-3))["state"]
+    rates = [state[f"{name}_optimizer"]["param_groups"][0]["lr"] for name in ("actor", "critic", "encoder")]
+    assert rates[2] < 1e-4 and close([rate / rates[2] for rate in rates], [3, 2, 1])

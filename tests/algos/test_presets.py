@@ -78,7 +78,7 @@ PUBLISHED = {
     + """ --n-step 3 --window-steps 5 --hidden 512 512 --code-size 512 --batch-size 256 --target-every 250
     --lr 3e-4 --critic-lr 3e-4 --encoder-lr 1e-4 --weight-decay 1e-4 --priority-alpha 0.4 --noise-std 0.2
     --target-noise-std 0.2 --target-noise-clip 0.3 --max-grad-norm 20 --learning-starts 1e4
-    --normalize-reward""",
+    --normalize-reward --no-anneal-lr""",
     ("sac_lstm", "bullet"): """--train-every 1 --gradient-steps 1 --window-steps 64 --batch-size 4096
     --memory-size 128 --hidden 256 256 --lr 3e-4 --critic-lr 3e-4 --tau 5e-3 --total-steps 1.5e6""",
     (

@@ -10,7 +10,7 @@ STEPS = {
     "a2c": 30_000, "acer": 10_000, "actor_critic": 24_000, "crossq": 2_200, "ddpg": 1_200, "dqn": 8_000,
     "droq": 700, "flashsac": 1_200, "fqi": 2_000, "ppo": 10_000, "ppo_lstm": 10_000, "pqn": 8_000,
     "rainbow": 10_000, "reinforce": 6_000, "sac": 1_500, "sac_discrete": 6_000, "td3": 1_500, "tqc": 1_500,
-    "trpo": 12_000, "xqc": 1_500, "drq": 2_500, "mrq": 1_600, "rnd": 20_000, "sac_lstm": 1_300,
+    "trpo": 12_000, "xqc": 1_500, "drq": 2_500, "mrq": 4_000, "rnd": 20_000, "sac_lstm": 1_300,
 }  # fmt: skip
 # While its values sink to their level at a discount of 0.99, every one-step error blames the action taken.
 OTHER_FLAGS = {"actor_critic": {"gamma": 0.8}, "fql": {"cloning_coef": 0.03}, "gail": {"rollout_steps": 24}}
