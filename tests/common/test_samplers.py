@@ -54,7 +54,7 @@ def test_each_part_of_a_categorical_follows_its_own_logits():
 
 
 def test_a_rollout_of_large_images_is_valued_in_pieces_and_in_order():
-    images, sizes = torch.arange(5, dtype=torch.uint8)[:, None].expand(5, 2**20), []
+    images, sizes = torch.arange(5, dtype=torch.uint8)[:, None].expand(5, 2**18), []
     [values] = common.in_pieces(lambda piece: sizes.append(len(piece)) or [piece[:, 0]], images)
     assert values.tolist() == [0, 1, 2, 3, 4] and max(sizes) == 2
 
