@@ -223,7 +223,7 @@ def build(tape: Tape, arguments: int, device: torch.device) -> Kernel:
 
     def call_onednn(*args: Any) -> Any:
         """Inductor's own rule takes only constant weights."""
-        return TensorBox.create(LinearUnary.create(*args))  # type: ignore[no-untyped-call]
+        return TensorBox.create(LinearUnary.create(*args))
 
     onednn = {op: call_onednn for op in lowerings if str(op) == "mkldnn._linear_pointwise.default"}
     cuda = device.type == "cuda"
