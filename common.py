@@ -132,7 +132,7 @@ class ScalePixels(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         darkest, span = self.scales
-        pixels = torch.stack(image.flatten(-2).unbind(-2), -1)  # channels last in memory, which is quicker
+        pixels = torch.stack(image.flatten(-2).unbind(-2), -1)  # [..., pixels, channels], which is quicker
         pixels = (pixels - darkest if self.shifted else pixels.float()).div_(span)
         return self.finish(pixels.movedim(-1, -2).view_as(image))
 

@@ -82,6 +82,8 @@ class RandomShift(nn.Module):
 
 
 class Centre(nn.Module):
+    """From 0 to 1, to the authors' -0.5 to 0.5."""
+
     def forward(self, pixels: Tensor) -> Tensor:
         return pixels - 0.5
 

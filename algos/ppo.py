@@ -193,7 +193,8 @@ def train(args: Args) -> Path:
         "reward_normalizer": reward_normalizer,
     }
     run.start_from(args.init, state, policy=actor)
-    act, assess = run.compiled(actor.sample_action), run.compiled(log_prob_and_value)
+    act = run.compiled(actor.sample_action)
+    assess = run.compiled(log_prob_and_value)
 
     @run.compiled
     def update(batch: list[Tensor]) -> Tensor:

@@ -184,7 +184,7 @@ def moments(x: Tensor, dim: Any = None, *, correction: Any = 1, keepdim: bool = 
 
 
 def flattened(x: Tensor, shape: list[int]) -> Tensor:
-    """A copy that reorders a feature map is made in tiles. Merged with what follows, it would go singly."""
+    """Reorder a feature map in a loop of its own, which inductor can vectorise, and only then flatten it."""
     from torch._inductor.inductor_prims import force_stride_order
 
     return (force_stride_order(x, x.stride()) if x.ndim == 4 else x).view(shape)
