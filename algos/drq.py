@@ -47,6 +47,7 @@ class Args(common.RunArgs):
     gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 64  # samples in one gradient step
     channels: common.Size = 16  # of each convolution
+    bfloat16: bool = False  # train the convolutions in 16 bits, which is quicker on hardware that has them
     code_size: common.Size = 50  # width of the layer through which actor and critic each read the encoder
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 1e-3  # the actor's learning rate
@@ -92,7 +93,7 @@ def fine_convolutions(camera: common.Camera, args: Args) -> list[nn.Module]:
     """A grid that is too small for a picture gets one layer, and stays in place."""
     layers: list[nn.Module] = [common.ScalePixels(camera)]
     if camera.is_picture:
-        layers = [RandomShift(camera, args.max_shift), *layers, Centre()]
+        layers = [*layers, RandomShift(camera, args.max_shift), Centre()]
     channels = camera.shape[0]
     for stride in (2, 1, 1, 1) if camera.is_picture else (1,):
         layers += [nn.Conv2d(channels, args.channels, 3, stride), nn.ReLU(inplace=True)]
@@ -125,14 +126,15 @@ class Actor(nn.Module):
         super().__init__()
         self.normalizer = common.ObsNormalizer(spaces, args.normalize_obs)
         layers, self.feature_size = common.trunk(spaces, lambda camera: fine_convolutions(camera, args))
-        self.encoder = nn.Sequential(*layers)
+        self.encoder, self.bfloat16 = nn.Sequential(*layers), args.bfloat16
         head = mlp(args.code_size, args.hidden, spaces.action_size)
         self.net = nn.Sequential(bottleneck(self.feature_size, args.code_size), head)
         self.apply(start_orthogonal)
 
     def encode(self, obs: Tensor) -> Tensor:
         """h, [batch, feature_size]."""
-        return self.encoder(self.normalizer(obs))
+        with torch.autocast(obs.device.type, torch.bfloat16, enabled=self.bfloat16 and self.training):
+            return self.encoder(self.normalizer(obs)).float()
 
     def forward(self, features: Tensor, std: float, clip: float = math.inf) -> Tensor:
         """A noisy action, [batch, action_size], where -1 to 1 spans the action space."""
