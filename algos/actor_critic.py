@@ -36,8 +36,8 @@ else:  # installed, or copied into a package
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 100_000  # environment steps, summed over all copies
-    num_envs: common.Size = 16  # copies of the environment
+    total_steps: common.Size = 200_000  # environment steps, summed over all copies
+    num_envs: common.Size = 32  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     initial_std: common.Positive = 1.0  # a Gaussian policy's first spread, where actions span -1 to 1
@@ -47,6 +47,7 @@ class Args(common.RunArgs):
     gamma: common.Fraction = 0.99  # discount
     discount_gradient: bool = False  # weight step t by gamma^t, as the exact gradient does
     normalize_obs: bool = True  # standardise vector observations by their running moments
+    normalize_fraction: common.Fraction = 0.1  # share of the run over which those moments are gathered
     normalize_reward: bool = True  # divide rewards by the mean size of those that are not zero
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     eval_stochastic: bool = False  # evaluate with sampled actions, not the most likely ones
@@ -119,6 +120,7 @@ def train(args: Args) -> Path:
     run.start_from(args.init, state, policy=actor)
 
     act = run.compiled(actor.sample_action)
+    update_normalizer = run.compiled(actor.normalizer.update)
 
     @run.compiled
     def update(step: common.Transition[Tensor]) -> None:
@@ -130,9 +132,6 @@ def train(args: Args) -> Path:
         optimizer.zero_grad()
         (policy_loss + value_loss).backward()
         optimizer.step()
-
-        # Only now, so that a state has one value and one policy from its rollout to the end of the update.
-        actor.normalizer.update(step.obs)
         run.log(policy_loss=policy_loss, value_loss=value_loss, entropy=-log_prob.mean())
 
     # Resumes `state` if the folder has a checkpoint; then logs, saves and evaluates between iterations.
@@ -145,6 +144,10 @@ def train(args: Args) -> Path:
         step = common.stack([envs.step(action)], run.device)  # [1, num_envs, ...]
         reward_size.update(step.reward.numpy(force=True))
         update(step._replace(reward=reward_size.scale(step.reward)))
+
+        # Only now, so that a state has one value and one policy from its rollout to the end of the update.
+        if progress < args.normalize_fraction:  # a mean that follows the policy's drift drags it further
+            update_normalizer(step.obs)
     return run.dir
 
 

@@ -56,6 +56,7 @@ class Args(common.RunArgs):
     entropy_coef: common.NonNegative = 0.01  # weight of the entropy bonus
     max_grad_norm: common.Positive = 0.5  # longer gradients are scaled down to this norm
     normalize_obs: bool = True  # standardise vector observations by their running moments
+    normalize_fraction: common.Fraction = 0.25  # share of the run over which those moments are gathered
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     normalize_advantage: bool = True  # standardise each rollout's advantages
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
@@ -242,7 +243,8 @@ def train(args: Args) -> Path:
                 break
 
         # Only now, so that a state has one value and one policy from its rollout to the end of the update.
-        actor.normalizer.update(obs)
+        if progress < args.normalize_fraction:  # a mean that follows the policy's drift drags it further
+            actor.normalizer.update(obs)
         ratio = torch.cat(ratios)  # of the whole update
         run.log(approx_kl=approximate_kl(ratio), clip_fraction=((ratio - 1).abs() > args.clip).float().mean())
         run.log(explained_variance=common.explained_variance(old_value, target))

@@ -54,6 +54,7 @@ class Args(common.RunArgs):
     epsilon_end: common.Fraction = 0.1  # chance of a random action once that has finished falling
     exploration_fraction: common.Fraction = 0.4  # share of the run over which epsilon falls
     normalize_obs: bool = True  # standardise vector observations by their running moments
+    normalize_fraction: common.Fraction = 0.4  # share of the run over which those moments are gathered
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
     terminal_on_life_loss: bool = False  # learn as if a lost life ended the episode; the game goes on
@@ -166,7 +167,8 @@ def train(args: Args) -> Path:
             update(obs[batch], action[batch], target[batch])
 
         # Only now, so that a state has one value and one policy from its rollout to the end of the update.
-        q_network.normalizer.update(obs)
+        if progress < args.normalize_fraction:  # a mean that follows the policy's drift drags it further
+            q_network.normalizer.update(obs)
         run.log(action=action, epsilon=epsilon)
     return run.dir
 

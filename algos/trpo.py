@@ -56,6 +56,7 @@ class Args(common.RunArgs):
     gamma: common.Fraction = 0.99  # discount
     gae_lambda: common.Fraction = 0.9  # 0 for one-step advantages, 1 for Monte Carlo
     normalize_obs: bool = True  # standardise vector observations by their running moments
+    normalize_fraction: common.Fraction = 0.25  # share of the run over which those moments are gathered
     normalize_reward: bool = True  # divide rewards by the running spread of their discounted sum
     normalize_advantage: bool = True  # standardise each rollout's advantages
     reward_scale: common.Positive = 1.0  # multiplies the rewards that are learned from, and not the logs
@@ -200,7 +201,7 @@ def train(args: Args) -> Path:
         run.log(value_loss=value_loss)
 
     # Resumes `state` if the folder has a checkpoint; then logs, saves and evaluates between iterations.
-    for _ in run.iterations(state, policy=actor, stochastic=args.eval_stochastic):
+    for progress in run.iterations(state, policy=actor, stochastic=args.eval_stochastic):
         # 1. Run pi_old in each copy.
         with torch.inference_mode():
             steps = [envs.step(act(envs.obs)) for _ in range(args.rollout_steps)]
@@ -226,14 +227,15 @@ def train(args: Args) -> Path:
             update_critic(obs[batch], target[batch])
 
         # Only now, so that a state has one value and one policy from its rollout to the end of the update.
-        actor.normalizer.update(obs)
+        if progress < args.normalize_fraction:  # a mean that follows the policy's drift drags it further
+            actor.normalizer.update(obs)
         run.log(explained_variance=common.explained_variance(value, target))
     return run.dir
 
 
 Args.PRESETS = {
     # Our own measured setting. The paper's has no critic, and takes 200 times the steps.
-    "mujoco": {"total_steps": 1e6, "lr": 1e-3, "epochs": 5, "gae_lambda": 0.95},
+    "mujoco": {"total_steps": 1e6, "lr": 1e-3, "epochs": 5, "gae_lambda": 0.95, "normalize_fraction": 1},
 }
 
 

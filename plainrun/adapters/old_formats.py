@@ -60,7 +60,10 @@ CHANGES = {  # from each format to the next
         Change("args", ["dqn", "sac_discrete"], add={"layer_norm": False}),
         Change("args", MASKING_SCRIPTS, add={"action_mask": False}),
     ],
-    3: [Change("args", ["mappo"], add={"cooperate": False})],
+    3: [
+        Change("args", ["mappo"], add={"cooperate": False}),
+        Change("args", ["actor_critic", "ppo_lstm", "pqn", "trpo"], add={"normalize_fraction": 1.0}),
+    ],
 }
 
 
