@@ -93,7 +93,7 @@ def fine_convolutions(camera: common.Camera, args: Args) -> list[nn.Module]:
     """A grid that is too small for a picture gets one layer, and stays in place."""
     layers: list[nn.Module] = [common.ScalePixels(camera)]
     if camera.is_picture:
-        layers = [*layers, RandomShift(camera, args.max_shift), Centre()]
+        layers = [RandomShift(camera, args.max_shift), *layers, Centre()]
     channels = camera.shape[0]
     for stride in (2, 1, 1, 1) if camera.is_picture else (1,):
         layers += [nn.Conv2d(channels, args.channels, 3, stride), nn.ReLU(inplace=True)]

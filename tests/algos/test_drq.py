@@ -52,6 +52,15 @@ def test_a_picture_is_centred_on_grey():
     assert seen == [-0.5, 0.5]
 
 
+def test_bfloat16_rounds_the_features_of_updates_and_not_those_of_acting():
+    spaces = common.Spaces(["Box", 0, 255, "uint8", [32, 32, 3]], ["Box", [-1], [1], "float32"], cameras=[0])
+    actor = drq.Actor(spaces, drq.Args(bfloat16=True, max_shift=0))
+    pictures = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
+    rounded, exact = actor.train().encode(pictures), actor.eval().encode(pictures)
+    assert rounded.equal(rounded.bfloat16().float()) and not exact.equal(exact.bfloat16().float())
+    assert rounded.dtype == torch.float32 and (rounded - exact).norm() < 0.02 * exact.norm()
+
+
 def test_the_noise_falls_linearly_and_then_stays():
     args = drq.Args(noise_steps=100)
     assert close([drq.falling_std(step, args) for step in (0, 50, 100, 900)], [1, 0.55, 0.1, 0.1])

@@ -230,6 +230,13 @@ def test_the_first_update_sees_observations_as_the_policy_that_played_did(name, 
     assert script(name).load_policy(tmp_path / "True").network.normalizer.count > 0
 
 
+@pytest.mark.parametrize("name", ["actor_critic", "ppo_lstm", "pqn", "trpo"])
+@pytest.mark.parametrize(("fraction", "count"), [(0.5, 48), (1, 96)])
+def test_the_moments_are_those_of_the_first_part_of_a_run(name, fraction, count, folder):
+    walk(name, folder, total_steps=96, normalize_fraction=fraction)
+    assert script(name).load_policy(folder).network.normalizer.count == count
+
+
 def test_trpo_learns_from_the_actions_that_it_drew_and_not_the_clipped_ones(tmp_path, monkeypatch):
     draws, updates = spy(monkeypatch, common.Gaussian, "sample"), spy(monkeypatch, trpo, "trust_region_step")
     train("trpo", tmp_path, env="Pendulum-v1", initial_std=3)

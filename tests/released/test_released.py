@@ -148,6 +148,8 @@ def test_a_stored_run_resumes_with_all_of_its_state_and_goes_on(key, stored, cap
         ("format-2/fqi", {"critics": 1}),
         ("format-2/iql", {"max_reward_size": 0, "goal_cost": False}),
         ("format-2/ppo-masked", {"action_mask": True}),
+        ("format-1/trpo", {"normalize_fraction": 1}),
+        ("format-3/pqn", {"normalize_fraction": 1}),
     ],
 )
 def test_a_stored_run_keeps_its_behaviour_where_a_default_has_changed(key, kept, stored):
