@@ -11,9 +11,9 @@ Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", section 13.5
     python algos/actor_critic.py --env CartPole-v1
     python algos/actor_critic.py --env InvertedPendulum-v5
 
-Departures from the book: Adam, on one step of each of several copies unless --num-envs 1; no gamma^t unless
---discount-gradient, as it all but ignores late steps; the rate is annealed; observations and rewards are
-normalised; a time limit bootstraps.
+Departures from the book: Adam with AMSGrad, on one step of each of several copies unless --num-envs 1; no
+gamma^t unless --discount-gradient, as it all but ignores late steps; the rate is annealed; observations and
+rewards are normalised; a time limit bootstraps.
 """
 
 import math
@@ -108,7 +108,7 @@ def train(args: Args) -> Path:
     actor = Actor(run.spaces, args).to(run.device)
     critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)
     groups = [{"params": actor.parameters()}, {"params": critic.parameters()}]
-    optimizer = torch.optim.Adam(groups, fused=True)
+    optimizer = torch.optim.Adam(groups, amsgrad=True, fused=True)  # or errors near 0 still give full steps
     reward_size = common.RewardSize(args.normalize_reward)
     state = {
         "envs": envs,
