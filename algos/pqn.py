@@ -51,7 +51,7 @@ class Args(common.RunArgs):
     q_lambda: common.Fraction = 0.8  # 0 for one-step targets, 1 for the rollout's own returns
     max_grad_norm: common.Positive = 10.0  # longer gradients are scaled down to this norm
     epsilon_start: common.Fraction = 1.0  # chance of a random action at first
-    epsilon_end: common.Fraction = 0.3  # and after its fall; high, or Q forgets the failures it stops seeing
+    epsilon_end: common.Fraction = 0.3  # that chance once fallen; if low, Q forgets how episodes fail
     exploration_fraction: common.Fraction = 0.4  # share of the run over which epsilon falls
     normalize_obs: bool = True  # standardise vector observations by their running moments
     normalize_fraction: common.Fraction = 0.4  # share of the run over which those moments are gathered
