@@ -51,7 +51,7 @@ class Args(common.RunArgs):
     batch_size: common.Size = 512  # samples in one gradient step
     hidden: common.Sizes = (32, 32)  # widths of the hidden layers
     critics: common.Size = 2  # networks fitted to the same targets; Q is the lowest of their values
-    lr: common.NonNegative = 1e-2  # learning rate
+    lr: common.NonNegative = 2e-2  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
     validation_fraction: common.Fraction = 0.1  # share of episodes held out; 0 watches the training loss

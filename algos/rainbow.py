@@ -42,7 +42,7 @@ else:  # installed, or copied into a package
 class Args(common.RunArgs):
     env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     preset: Literal["atari"] | None = None  # take the defaults from PRESETS, below
-    total_steps: common.Size = 80_000  # environment steps, summed over all copies
+    total_steps: common.Size = 160_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     buffer_size: common.Size = 1_000_000  # transitions kept for replay

@@ -45,7 +45,7 @@ class Args(common.RunArgs):
     num_envs: common.Size = 8  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     buffer_size: common.Size = 1_000_000  # transitions kept for replay
-    learning_starts: common.Count = 1_000  # steps of random actions before the first update
+    learning_starts: common.Count = 5_000  # steps of random actions before the first update
     train_every: common.Size = 8  # steps between rounds of learning
     gradient_steps: common.Size = 1  # updates in a round of learning
     batch_size: common.Size = 128  # samples in one gradient step
@@ -54,7 +54,7 @@ class Args(common.RunArgs):
     lr: common.NonNegative = 2e-3  # the actor's learning rate
     critic_lr: common.NonNegative = 4e-3  # the critic's learning rate
     gamma: common.Fraction = 0.99  # discount
-    n_step: common.Size = 3  # rewards in a target before it bootstraps
+    n_step: common.Size = 5  # rewards in a target before it bootstraps
     target_every: common.Size = 8  # steps between updates of the target networks
     tau: common.Fraction = 0.03  # how far the target networks move at each of their updates
     alpha: common.Positive = 0.05  # the temperature at first
