@@ -126,14 +126,14 @@ class Actor(nn.Module):
         super().__init__()
         self.normalizer = common.ObsNormalizer(spaces, args.normalize_obs)
         layers, self.feature_size = common.trunk(spaces, lambda camera: fine_convolutions(camera, args))
-        self.encoder, self.bfloat16 = nn.Sequential(*layers), args.bfloat16
+        self.encoder, self.in_16_bits = nn.Sequential(*layers), args.bfloat16
         head = mlp(args.code_size, args.hidden, spaces.action_size)
         self.net = nn.Sequential(bottleneck(self.feature_size, args.code_size), head)
         self.apply(start_orthogonal)
 
     def encode(self, obs: Tensor) -> Tensor:
         """h, [batch, feature_size]."""
-        with torch.autocast(obs.device.type, torch.bfloat16, enabled=self.bfloat16 and self.training):
+        with torch.autocast(obs.device.type, torch.bfloat16, enabled=self.in_16_bits and self.training):
             return self.encoder(self.normalizer(obs)).float()
 
     def forward(self, features: Tensor, std: float, clip: float = math.inf) -> Tensor:
