@@ -3,6 +3,7 @@
 A process imports only what its library would, since start-up time and memory are among the measurements.
 """
 
+import copy
 import functools
 import importlib
 import json
@@ -190,7 +191,7 @@ def train_ours(job: dict[str, Any], meter: Meter) -> None:
 
 def build_peer(job: dict[str, Any]) -> Any:
     """The peer's model, from settings in the notation of RL Zoo."""
-    settings = dict(job["settings"])
+    settings = copy.deepcopy(job["settings"])  # A2C writes into its policy_kwargs
     module, _, name = job["algorithm"].rpartition(".")
     algorithm = getattr(importlib.import_module(module), name)
     make_vec_env = importlib.import_module("stable_baselines3.common.env_util").make_vec_env
