@@ -108,7 +108,8 @@ def train(args: Args) -> Path:
     actor = Actor(run.spaces, args).to(run.device)
     critic = nn.Sequential(actor.normalizer, mlp(run.spaces.obs_size, args.hidden, 1, gain=1)).to(run.device)
     groups = [{"params": actor.parameters()}, {"params": critic.parameters()}]
-    optimizer = torch.optim.Adam(groups, amsgrad=True, fused=True)  # or errors near 0 still give full steps
+    # Once no episode fails, delta is near 0, and plain Adam would scale that noise up to full steps.
+    optimizer = torch.optim.Adam(groups, amsgrad=True, fused=True)
     reward_size = common.RewardSize(args.normalize_reward)
     state = {
         "envs": envs,
