@@ -45,10 +45,10 @@ else:  # installed, or copied into a package
 class Args(common.RunArgs):
     env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     data: common.Location = None  # an .npz or HDF5 file or a local Minari dataset, in place of collecting
-    total_steps: common.Size = 20_000  # steps collected; with --data, iterations times --rollout-steps
-    rollout_steps: common.Size = 100  # steps collected before each iteration
+    total_steps: common.Size = 40_000  # steps collected; with --data, iterations times --rollout-steps
+    rollout_steps: common.Size = 200  # steps collected before each iteration
     epochs: common.Size = 3  # the most passes over the batch in an iteration
-    batch_size: common.Size = 512  # samples in one gradient step
+    batch_size: common.Size = 1024  # samples in one gradient step
     hidden: common.Sizes = (32, 32)  # widths of the hidden layers
     critics: common.Size = 2  # networks fitted to the same targets; Q is the lowest of their values
     lr: common.NonNegative = 2e-2  # learning rate

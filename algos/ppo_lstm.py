@@ -34,11 +34,11 @@ else:  # installed, or copied into a package
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 120_000  # environment steps, summed over all copies
+    total_steps: common.Size = 200_000  # environment steps, summed over all copies
     num_envs: common.Size = 16  # copies of the environment
-    rollout_steps: common.Size = 64  # steps of each copy in a rollout
+    rollout_steps: common.Size = 128  # steps of each copy in a rollout
     chunk_steps: common.Size = 8  # consecutive steps that are trained on together
-    epochs: common.Size = 4  # passes over each rollout
+    epochs: common.Size = 10  # passes over each rollout
     batch_size: common.Size = 256  # samples in one gradient step
     memory_size: common.Size = 32  # width of the LSTM
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers

@@ -38,12 +38,12 @@ else:  # installed, or copied into a package
 class Args(common.RunArgs):
     env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
     preset: Literal["atari", "minatar", "batched"] | None = None  # take the defaults from PRESETS, below
-    total_steps: common.Size = 300_000  # environment steps, summed over all copies
-    num_envs: common.Size = 32  # copies of the environment
+    total_steps: common.Size = 600_000  # environment steps, summed over all copies
+    num_envs: common.Size = 64  # copies of the environment
     action_bins: common.Count = 0  # turn a Box of actions into a grid with this many points a dimension
     rollout_steps: common.Size = 64  # steps of each copy in a rollout
     epochs: common.Size = 4  # passes over each rollout
-    batch_size: common.Size = 256  # samples in one gradient step
+    batch_size: common.Size = 512  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 2e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run

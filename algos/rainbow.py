@@ -49,7 +49,7 @@ class Args(common.RunArgs):
     learning_starts: common.Count = 3_000  # steps before the first update
     train_every: common.Size = 16  # steps between rounds of learning
     gradient_steps: common.Size = 1  # updates in a round of learning
-    batch_size: common.Size = 64  # samples in one gradient step
+    batch_size: common.Size = 128  # samples in one gradient step
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     lr: common.NonNegative = 4e-3  # learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
@@ -67,7 +67,7 @@ class Args(common.RunArgs):
     exploration_fraction: common.Fraction = 0.2  # share of the run over which epsilon falls
     double_q: bool = True  # the online network picks the next action (van Hasselt et al., 2016)
     dueling: bool = True  # learn a state value and advantages (Wang et al., 2016)
-    n_step: common.Size = 5  # rewards in a target before it bootstraps
+    n_step: common.Size = 3  # rewards in a target before it bootstraps
     prioritized: bool = True  # replay large errors more often (Schaul et al., 2016)
     priority_alpha: common.Fraction = 0.5  # exponent of the priorities; 0 is uniform
     priority_beta: common.Fraction = 0.4  # exponent of the importance weights, rising to 1 over the run

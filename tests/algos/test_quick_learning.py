@@ -8,7 +8,7 @@ from support import BOX_ONLY, SCRIPTS, read_json, script
 
 STEPS = {
     "a2c": 30_000, "acer": 10_000, "actor_critic": 24_000, "crossq": 2_200, "ddpg": 1_200, "dqn": 8_000,
-    "droq": 700, "flashsac": 1_200, "fqi": 2_000, "ppo": 10_000, "ppo_lstm": 10_000, "pqn": 8_000,
+    "droq": 700, "flashsac": 1_200, "fqi": 4_000, "ppo": 10_000, "ppo_lstm": 10_000, "pqn": 8_000,
     "rainbow": 10_000, "reinforce": 6_000, "sac": 1_500, "sac_discrete": 6_000, "td3": 1_500, "tqc": 1_500,
     "trpo": 12_000, "xqc": 1_500, "drq": 2_500, "mrq": 4_000, "rnd": 20_000, "sac_lstm": 1_300,
 }  # fmt: skip
@@ -66,9 +66,9 @@ def play(policy, continuous, episodes=200):
     return arrays["rewards"].sum() / episodes, arrays
 
 
-def share_of_the_gap(name, folder, **flags):
+def share_of_the_gap(name, folder, continuous=False, **flags):
     """How far the trained policy gets from random play to the expert, on the same episodes."""
-    module, continuous = script(name), name in BOX_ONLY
+    module, continuous = script(name), continuous or name in BOX_ONLY
     args = module.Args(
         env=Homing, env_kwargs={"continuous": continuous}, run_dir=folder, eval_episodes=0, **flags
     )
@@ -89,6 +89,12 @@ def test_no_script_is_left_out():
 @pytest.mark.parametrize("name", STEPS)
 def test_it_learns_by_playing(name, folder):
     assert share_of_the_gap(name, folder, total_steps=STEPS[name], **OTHER_FLAGS.get(name, {})) > 0.8
+
+
+@pytest.mark.parametrize("name", ["a2c", "actor_critic", "ppo", "ppo_lstm", "reinforce", "trpo"])
+def test_a_script_for_both_kinds_of_action_learns_real_ones_too(name, folder):
+    flags = {"total_steps": 2 * STEPS[name]} | OTHER_FLAGS.get(name, {})
+    assert share_of_the_gap(name, folder, continuous=True, **flags) > 0.8
 
 
 @pytest.mark.parametrize("name", FROM_DATA)
