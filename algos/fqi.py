@@ -182,10 +182,9 @@ def fit(
     """Leave the network as it was after its best epoch, and return that epoch's validation loss."""
 
     def squared_errors(rows: Tensor) -> Tensor:
-        estimates = q_network.estimates(q_network.inputs(data["observations"][rows]))
-        q = estimates[
-            :, torch.arange(len(rows), device=rows.device), data["actions"][rows]
-        ]  # [critics, rows]
+        obs, action = data["observations"][rows], data["actions"][rows]
+        estimates = q_network.estimates(q_network.inputs(obs))
+        q = estimates[:, torch.arange(len(rows), device=rows.device), action]  # [critics, rows]
         return (q - targets[rows]).square().mean(0)
 
     def update(rows: Tensor) -> None:

@@ -22,9 +22,8 @@ def file_hash(path: Path, version: tuple[int, ...]) -> str:
 def content_of(path: Path) -> str:
     try:
         status = path.stat()
-        return file_hash(
-            path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        )
+        version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return file_hash(path.resolve(), version)
     except OSError as error:
         raise BadInput(f"cannot read {path} ({error.strerror})") from error
 

@@ -163,9 +163,8 @@ def checkpoint_from_3(checkpoint: dict[str, Any]) -> None:
     if isinstance(envs := state.get("envs"), list):
         state["envs"] = envs_from_3(envs, rebuild_space(spaces["actions"]))
     elif envs:  # a simulator, whose episodes are there if it had a state_dict
-        copies = {"lasting": values_of(envs["simulator"])} | (
-            {"infos": envs["infos"]} if "obs" in envs else {}
-        )
+        infos = {"infos": envs["infos"]} if "obs" in envs else {}
+        copies = {"lasting": values_of(envs["simulator"])} | infos
         state["envs"] = envs | {"returns": envs.get("totals"), "copies": copies}
 
 

@@ -44,9 +44,8 @@ def thaw(frozen: Any, device: Any = None) -> Any:
 
 def is_shared(attributes: dict[str, Any], name: str) -> bool:
     """Whether anything else holds this array or list, or its memory. Replacing it would cut that tie."""
-    if not isinstance(attributes.get(name), np.ndarray | list | deque) and not is_tensor(
-        attributes.get(name)
-    ):
+    is_sequence = isinstance(attributes.get(name), np.ndarray | list | deque)
+    if not (is_sequence or is_tensor(attributes.get(name))):
         return False
     holders = sys.getrefcount(attributes[name]) - 1  # less the call's own
     value = attributes[name]
@@ -115,9 +114,8 @@ class Rebuilder:
         loop, row, saved, spaces = self.loop, self.row, self.episode, self.run.spaces
         start = saved["start"], saved["number"], saved["first"]
         expected = self.begin(*start) if saved["first_obs"] is None else saved["first_obs"].numpy()
-        if any(args is None for _, _, args, _ in saved["calls"]) or not np.array_equal(
-            self.begin(*start), expected
-        ):
+        repeatable = all(args is not None for _, _, args, _ in saved["calls"])
+        if not (repeatable and np.array_equal(self.begin(*start), expected)):
             return False
         space, record, calls, total = spaces.action_space, bytearray(), deque(saved["calls"]), 0.0
         actions = saved["actions"].numpy().view(space.dtype).reshape(-1, *space.shape)[: self.age].copy()
@@ -133,19 +131,14 @@ class Rebuilder:
                 if terminated or truncated:
                     return False
         loop.episodes[row] = loop.episodes[row]._replace(actions=record, calls=tuple(saved["calls"]))
-        return bool(
-            total == self.total
-            and np.array_equal(spaces.encode([loop.obs[row]], [loop.infos[row]])[0], self.obs)
-        )
+        if total != self.total:
+            return False
+        return np.array_equal(spaces.encode([loop.obs[row]], [loop.infos[row]])[0], self.obs)
 
     def rebuild(self) -> bool:
         """Each fallback trusts the checkpoint less, down to a copy that takes nothing from it."""
-        trusted, now, number = (
-            not self.run.failed_again,
-            self.episode["now"] or {},
-            self.episode["number"] + 1,
-        )
-        reason = "its old one was not rebuilt exactly"
+        now, number = self.episode["now"] or {}, self.episode["number"] + 1
+        trusted, reason = not self.run.failed_again, "its old one was not rebuilt exactly"
         try:
             if trusted and self.run.args.exact_resume and self.repeat():
                 return True

@@ -9,7 +9,6 @@ import textwrap
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -87,13 +86,11 @@ class Table:
         return self.read() if self.in_order else sorted(self.read(), key=lambda row: float(row["step"]))
 
     def read(self) -> Iterator[Row]:
+        if not self.path.exists():
+            return
         columns, latest = COLUMNS[self.name], -math.inf
         try:
-            with (
-                self.path.open(encoding="utf-8-sig", newline="")
-                if self.path.exists()
-                else io.StringIO() as file
-            ):
+            with self.path.open(encoding="utf-8-sig", newline="") as file:
                 for row in filter(lambda row: any(row.values()), csv.DictReader(file)):
                     if not row.get("seconds", True) and not file.read(1):  # cut off by a kill
                         return
@@ -184,9 +181,8 @@ def load(run: Run, saved: dict[str, Any]) -> None:
         except (KeyError, ValueError, RuntimeError) as error:
             if hasattr(item, "bookmark") and name in saved["state"]:  # the environment's own exception
                 raise
-            raise BadInput(
-                f"{name!r} does not fit: use the script in {Path(run.folder.path, 'source')}"
-            ) from error
+            source = run.folder.path / "source"
+            raise BadInput(f"{name!r} does not fit: use the script in {source}") from error
     set_random_state(saved["random"], run.accelerators)
 
 

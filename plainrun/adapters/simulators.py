@@ -16,7 +16,7 @@ from plainrun.adapters.batches import Infos, first_leaf, map_leaves, numpy_copy,
 from plainrun.adapters.pools import EnvPool
 from plainrun.copies import Copies, build_apart, episode_seed
 from plainrun.environments import Blueprint, building, find_env, layers, name_of, takes
-from plainrun.errors import require
+from plainrun.errors import BadInput, require
 from plainrun.lasting import Lasting, freeze, has_state_dict, is_tensor
 from plainrun.spaces import Array
 
@@ -39,9 +39,7 @@ class Simulator(Copies):
 
     def __init__(self, blueprint: Blueprint, seed: int | None, count: int, index: int) -> None:
         self.blueprint, self.seed, self.index, self.name = blueprint, seed, index, name_of(blueprint.env)
-        require(
-            "num_envs" not in blueprint.env_kwargs, "--num-envs sets num_envs: take it out of --env-kwargs"
-        )
+        require("num_envs" not in blueprint.env_kwargs, "--num-envs sets num_envs: drop it from --env-kwargs")
         self.open(count)
 
     def __len__(self) -> int:
@@ -72,15 +70,12 @@ class Simulator(Copies):
         """One that can take the time limit is given it."""
         source = find_env(self.blueprint.env)
         with building(self.blueprint, source, self.index, {"num_envs": self.count}) as kwargs:
-            if self.limit and (
-                takes(source, "max_episode_steps") or getattr(source, "func", source) is gym.make_vec
-            ):
+            can_limit = takes(source, "max_episode_steps") or getattr(source, "func", source) is gym.make_vec
+            if self.limit and can_limit:
                 kwargs["max_episode_steps"], self.limit = self.limit, 0
             env = source(**kwargs)
-            require(
-                isinstance(env, VectorEnv),
-                f"{self.name} takes num_envs, so it must return a gymnasium VectorEnv",
-            )
+            is_vector = isinstance(env, VectorEnv)
+            require(is_vector, f"{self.name} takes num_envs, so it must return a gymnasium VectorEnv")
             if (kind := type(env.unwrapped)).__module__.startswith("ale_py."):
                 from plainrun.adapters.games import with_own_points
 
@@ -120,10 +115,8 @@ class Simulator(Copies):
             build_apart(seed, lambda: self.reset_all(seed))
         elif self.mode == AutoresetMode.DISABLED:
             obs, info = self.read(*self.ask(self.env.reset, options={"reset_mask": where.copy()}))
-            self.obs, self.infos = (
-                patched(self.obs, where, obs),
-                Infos(self.infos.info, self.count, where, info),
-            )
+            self.obs = patched(self.obs, where, obs)
+            self.infos = Infos(self.infos.info, self.count, where, info)
         else:
             self.idle = where & ~self.renewed
             if self.idle.all() and self.ended.all():  # no copy would notice the step that resets them
@@ -172,12 +165,11 @@ class Simulator(Copies):
             if final_info is None:
                 final_info = {key: value for key, value in info.items() if key != "action_mask"}
             self.renewed = ended
-            return patched(obs, ended, self.stacked_rows(final_obs)), Infos(
-                info, self.count, ended, final_info
-            )
+            last_obs = patched(obs, ended, self.stacked_rows(final_obs))
+            return last_obs, Infos(info, self.count, ended, final_info)
         if self.mode not in (AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED) and ended.any():
             fix = 'give info["final_obs"], or declare another metadata["autoreset_mode"]'
-            require(False, f"{self.name} ended an episode without its last observation:\n{fix}.")
+            raise BadInput(f"{self.name} ended an episode without its last observation:\n{fix}.")
         self.renewed, self.ended = self.ended, ended & (self.mode == AutoresetMode.NEXT_STEP)
         return obs, self.infos
 
