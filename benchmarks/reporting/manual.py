@@ -55,10 +55,15 @@ def misses() -> list[Row]:
     return rows
 
 
+def task_name(env: str) -> str:
+    """Without its package and arguments. A PettingZoo task is named by its module."""
+    return re.split("[.:]", env.split()[0].removesuffix(":parallel_env"))[-1]
+
+
 def every_seed(suite: str) -> list[Row]:
     rows: list[Row] = [
         {
-            "Entry": f"`{name}` on {env.split()[0].rpartition(':')[2]}",  # without its module and arguments
+            "Entry": f"`{name}` on {task_name(env)}",
             "Steps": f"{variant.first.budget:,}",
             "Each seed": " / ".join(map(score, variant.scores("final"))),
             "Mean": score(variant.scores("final").mean()),
