@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported later, it would hold the group, whose threads can then abort the exit
 from torch import Tensor, nn
 
 from plainrun.adapters.resuming import load, read_last

@@ -110,6 +110,19 @@ def test_an_update_equals_one_processs_on_the_joined_batch(launch, tmp_path):
     assert one["actor"]["net.2.bias"].abs().max() > 0.01  # which started at 0
 
 
+THREADS_LEFT = """import pathlib, sys
+sys.path.insert(0, sys.argv.pop(1))
+from algos import ppo
+ppo.main()
+sys.exit(sum("gloo" in name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+
+
+def test_no_thread_of_the_group_is_left_to_abort_the_exit(launch, folder):
+    _, *typed = ppo(folder, total_steps=96)
+    assert statuses(launch("-c", THREADS_LEFT, ROOT, *typed)) == [0, 0]
+
+
 def test_another_script_refuses_to_be_one_of_several(folder, capsys, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
