@@ -150,6 +150,8 @@ class RunArgs:
             name, value, kind = field.name, getattr(self, field.name), field.type
             if value is not None and type(None) in typing.get_args(kind):  # X | None
                 kind = typing.get_args(kind)[0]
+            if kind is bool:  # torch refuses NumPy's
+                setattr(self, name, bool(value))
             details = typing.get_args(kind)
             if typing.get_origin(kind) is Literal:
                 require(value in details, f"{flag(name)} must be one of {details}, not {value!r}")

@@ -185,7 +185,7 @@ def test_every_number_is_checked(name):
             script(name).Args(**flags | {key: value})
 
 
-@sampled(SCRIPTS, quick=["ppo", "sac"])
+@sampled(SCRIPTS, quick=["drq", "ppo", "sac"])
 def test_numpy_scalars_leave_checkpoints_loadable(name, finished, folder):
     flags = vars(script(name).Args(**tiny_flags(name, **tiny_env(name))))
     scalars = {key: np.array(value)[()] for key, value in flags.items() if type(value) in (int, float, bool)}

@@ -9,7 +9,14 @@ from support import read_json, script
 
 from benchmarks import evaluate
 
-SOLVED = {"CartPole-v1": 475, "Acrobot-v1": -100, "Pendulum-v1": -200, "benchmarks.envs:Puck": -8}
+SOLVED = {
+    "CartPole-v1": 475,
+    "Acrobot-v1": -100,
+    "MountainCar-v0": -110,
+    "Pendulum-v1": -200,
+    "benchmarks.envs:Puck": -8,
+    "benchmarks.envs:Chase": 6,  # twice what standing still scores
+}
 
 pytestmark = pytest.mark.slow
 

@@ -158,7 +158,8 @@ def test_a_masked_run_resumes_exactly(name, tmp_path):
 @each_script
 def test_it_learns_to_take_the_higher_of_the_open_doors(name, folder):
     module = script(name)
-    module.train(module.Args(run_dir=folder, total_steps=10_000, **awkward(name, "Doors")))
+    steps = 20_000 if name == "pqn" else 10_000  # five of its rollouts
+    module.train(module.Args(run_dir=folder, total_steps=steps, **awkward(name, "Doors")))
     policy = module.load_policy(folder)
     for seed in range(10):
         for obs, action, *_ in play(common.ActionMask(Doors()), policy, seed):
