@@ -46,15 +46,6 @@ def headline() -> list[Row]:
     ]
 
 
-def misses() -> list[Row]:
-    rows = []
-    for (name, env), variant in recorded("classic").items():
-        scores = variant.scores("final")
-        if variant.target is not None and (reached := (scores >= variant.target).sum()) < len(scores):
-            rows.append({"Entry": f"`{name}` on {env}", "Seeds at the target": f"{reached} of {len(scores)}"})
-    return rows
-
-
 def task_name(env: str) -> str:
     """Without its package and arguments. A PettingZoo task is named by its module."""
     return re.split("[.:]", env.split()[0].removesuffix(":parallel_env"))[-1]
@@ -75,7 +66,7 @@ def every_seed(suite: str) -> list[Row]:
 
 
 def scores(name: str) -> list[Row]:
-    return headline() if name == "headline" else misses() if name == "misses" else every_seed(name)
+    return headline() if name == "headline" else every_seed(name)
 
 
 def timed_runs(part: str) -> list[Job]:

@@ -48,3 +48,8 @@ def test_every_classic_entry_is_recorded_on_all_its_seeds():
     wanted = {(name, env): list(entry.seeds) for name, entry in entries.items() for env in entry.envs}
     found = {key: [run.seed for run in variant.runs] for key, variant in manual.recorded("classic").items()}
     assert found == wanted
+
+
+def test_every_classic_entry_reaches_its_target_on_every_seed():
+    for key, variant in manual.recorded("classic").items():
+        assert variant.target is None or variant.scores("final").min() >= variant.target, key
