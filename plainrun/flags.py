@@ -150,7 +150,7 @@ class RunArgs:
             name, value, kind = field.name, getattr(self, field.name), field.type
             if value is not None and type(None) in typing.get_args(kind):  # X | None
                 kind = typing.get_args(kind)[0]
-            if kind is bool:  # torch refuses NumPy's
+            if kind is bool:  # it may be a NumPy bool, which torch refuses
                 setattr(self, name, bool(value))
             details = typing.get_args(kind)
             if typing.get_origin(kind) is Literal:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # imported later, it would hold the group, whose threads can then abort the exit
+import torch.distributed.nn  # before the group starts, or it keeps it alive and the exit can abort
 from torch import Tensor, nn
 
 from plainrun.adapters.resuming import load, read_last
