@@ -25,6 +25,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import tyro
 
 if not __package__:  # run as a file, so start again inside the package
@@ -58,6 +59,11 @@ def check(args: Args) -> None:
     require(sys.platform == "linux", "speed.py needs Linux, to pin a core and to read peak memory")
     require(min(args.rounds, args.seeds) >= 1, "--rounds and --seeds must be at least 1")
     require(0 < args.scale < math.inf, f"--scale must be a number above 0, not {args.scale}")
+    if args.device == "cuda":  # or Stable-Baselines3 would quietly use the CPU
+        require(
+            {*args.parts} <= {"throughput", "compiling"}, "--device cuda needs --parts throughput compiling"
+        )
+        require(torch.cuda.is_available(), "--device cuda is not available here")
     cores = sorted(os.sched_getaffinity(0))
     require(args.core in (None, *cores), f"--core must be one of {cores}, not {args.core}")
     names = dict.fromkeys(name for part in args.parts for name in PARTS[part].cases)
@@ -90,7 +96,7 @@ def benchmark(args: Args) -> None:
     require(two_cores or "parallel" not in parts, "parallel needs two cores: leave it out of --parts")
     versions = installed("torch", "numpy", "gymnasium", *ENV_PACKAGES.values(), *PACKAGES.values(), "jax")
     require_packages([job for rounds in parts.values() for round_ in rounds for job in round_], versions)
-    hardware, versions = machine.hardware("cpu"), {"Python": platform.python_version()} | versions
+    hardware, versions = machine.hardware(args.device), {"Python": platform.python_version()} | versions
     record = Record(args.out, {"hardware": hardware, "versions": versions})
     core = max(os.sched_getaffinity(0)) if args.core is None else args.core
 

@@ -16,6 +16,7 @@ class Args:
     rounds: int = 3  # runs of each library, for all parts but solve and batched
     seeds: int = 5  # runs of each library, for solve and batched
     scale: float = 1.0  # multiplies the stretch that throughput, compiling and parallel time
+    device: Literal["cpu", "cuda"] = "cpu"  # where every library learns; cuda is for throughput and compiling
     core: int | None = None  # the one that every run is pinned to; by default the last. parallel adds one
     out: Path | None = None  # a JSON file of raw numbers; the rounds that it already holds are not run again
     show: Path | None = None  # run nothing, and print the tables of a file that --out wrote

@@ -186,6 +186,7 @@ def train_ours(job: dict[str, Any], meter: Meter) -> None:
     if "threshold" in job:
         meter.judge_ours(common.Run)
     sys.argv = [str(HOME / "algos" / f"{job['script']}.py"), *job["flags"]]
+    sys.argv += ["--device", job.get("device", "cpu")]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
@@ -215,7 +216,8 @@ def build_peer(job: dict[str, Any]) -> Any:
         noise = importlib.import_module("stable_baselines3.common.noise").NormalActionNoise
         zeros = 0 * envs.action_space.high
         settings["action_noise"] = noise(zeros, zeros + std)
-    return algorithm(settings.pop("policy", "MlpPolicy"), envs, seed=job["seed"], device="cpu", **settings)
+    policy, device = settings.pop("policy", "MlpPolicy"), job.get("device", "cpu")
+    return algorithm(policy, envs, seed=job["seed"], device=device, **settings)
 
 
 def train_peer(job: dict[str, Any], meter: Meter) -> None:
