@@ -35,6 +35,7 @@ CAMERA_SCRIPTS = sorted([*PIXEL_SCRIPTS, "drq", "mrq"])  # with any
 MASKING_SCRIPTS = ["dqn", "fqi", "ppo", "ppo_lstm", "pqn", "rainbow", "rnd", "sac_discrete"]
 ONLINE_SCRIPTS = [name for name in SCRIPTS if name not in ("bc", "fql", "iql")]  # with training episodes
 NEED_DATA = {"bc", "fql", "gail", "iql", "rlpd"}
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 # Each script takes those that it has.
 TINY = {
@@ -195,7 +196,9 @@ def comparable(value):
         return {key: comparable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [comparable(item) for item in value]
-    return (value.dtype, value.shape, value.numpy().tobytes()) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, value.cpu().numpy().tobytes()
+    return value
 
 
 def untimed_rows(path):

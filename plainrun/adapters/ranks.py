@@ -65,7 +65,9 @@ class SharedRun(Run):
         require(not args.compile, "--compile is for one process: drop it, or start without torchrun")
         self.rank, self.ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if args.device == "cuda" and torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            gpus, index = torch.cuda.device_count(), int(os.environ["LOCAL_RANK"])
+            require(index < gpus, f"each process needs a GPU of its own: use --nproc-per-node {gpus}")
+            torch.cuda.set_device(index)
         super().__init__(args, script, *more, **kwargs)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo", timeout=PATIENCE

@@ -62,6 +62,8 @@ class WrittenOut(TorchFunctionMode):
             return adam(func is torch._fused_adamw_, *args, **kwargs)
         if func is torch._foreach_norm:
             return [torch.linalg.vector_norm(x, *args[1:], **kwargs) for x in args[0]]
+        if func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu) and args[0].is_cuda:
+            return getattr(aten, func.__name__).input.decompose(*args)  # cuDNN's own cannot be taped
         if func is nn.functional.one_hot and len(args) == 2:
             return (args[0][..., None] == torch.arange(args[1], device=args[0].device)).long()
         factor = {torch._foreach_add_: "alpha", torch._foreach_addcdiv_: "value"}.get(func)

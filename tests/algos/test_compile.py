@@ -13,6 +13,7 @@ import pytest
 import torch
 from support import (
     CAMERA_SCRIPTS,
+    DEVICES,
     ROOT,
     checkpoint,
     crash_at,
@@ -95,6 +96,16 @@ def test_inductors_code_learns_what_the_script_does_and_resumes_exactly(name, fo
     assert outcome(resume(name, folder / "broken", compile=True)) == outcome(folder / "True")
 
 
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs CUDA")
+@sampled(COMPILED, quick=["dqn", "sac", "sac_lstm"])
+def test_so_does_a_cuda_graph_but_for_rounding(name, folder):
+    flags = {"device": "cuda"} | ({"renorm_after": 8} if name == "crossq" else {})
+    assert_learns_alike(name, folder, 1e-3, **flags)
+    crash_at(64, name, folder / "broken", compile=True, checkpoint_every=48, **flags)
+    resumed = resume(name, folder / "broken", compile=True, device="cuda")
+    torch.testing.assert_close(learned(resumed), learned(folder / "True"), atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["xqc", "flashsac", "crossq"])
 def test_full_size_networks_compile(name, folder):
@@ -111,9 +122,11 @@ def test_large_products_are_as_exact_as_small_ones(folder):
     assert_learns_alike("dqn", folder, 1e-4, **flags)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @sampled(CAMERA_SCRIPTS, quick=["ppo"])
-def test_convolutions_compile(name, folder):
-    assert_learns_alike(name, folder, 1e-3, **tiny_env(name, "Spaced", observations="cameras"))
+def test_convolutions_compile(name, device, folder, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # which keeps only three digits
+    assert_learns_alike(name, folder, 1e-3, device=device, **tiny_env(name, "Spaced", observations="cameras"))
 
 
 @pytest.mark.parametrize("name", COMPILED)

@@ -228,6 +228,22 @@ def test_the_parallel_part_refuses_one_core(measured, monkeypatch, capsys):
     assert "needs two cores" in capsys.readouterr().err and not measured
 
 
+def test_a_missing_gpu_is_refused(measured, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="2"):
+        command(*DQN, "--device", "cuda")
+    assert "not available" in capsys.readouterr().err and not measured
+
+
+def test_every_library_is_given_the_device(monkeypatch):
+    sb3, given = pytest.importorskip("stable_baselines3"), []
+    monkeypatch.setattr(sb3, "DQN", lambda *_, device, **__: given.append(device))
+    monkeypatch.setattr(worker.runpy, "run_path", lambda *_, **__: given.append(sys.argv[-1]))
+    ours, peer = first_round("throughput", "dqn-cartpole", device="cuda", libraries=("plainrl", "sb3"))
+    worker.measure(ours), worker.build_peer(peer)
+    assert given == ["cuda", "cuda"]
+
+
 def test_the_warm_up_is_not_timed(monkeypatch):
     ticks = iter(range(100))
     monkeypatch.setattr(worker, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
@@ -395,6 +411,7 @@ def test_a_failed_worker_is_named_with_its_message():
         (["--rounds", "0"], "--rounds"),
         (["--scale", "nan"], "--scale"),
         (["--core", "-1"], "--core"),
+        (["--device", "cuda"], "--parts throughput"),
         ([*DQN, "--out", "absent/speed.json"], "does not exist"),
         ([*DQN, "--out", "notes.txt"], "not written by speed.py"),
         ([*DQN, "--out", "elsewhere.json"], "other hardware"),

@@ -127,3 +127,12 @@ def test_another_script_refuses_to_be_one_of_several(folder, capsys, monkeypatch
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "torchrun" in refusal(capsys, "dqn", "--run-dir", folder) and not folder.exists()
+
+
+def test_more_processes_than_gpus_are_refused(folder, capsys, monkeypatch):
+    for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    message = refusal(capsys, "ppo", "--run-dir", folder, "--device", "cuda")
+    assert "--nproc-per-node 1" in message and not folder.exists()
