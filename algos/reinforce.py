@@ -10,7 +10,7 @@ Williams, 1992, "Simple statistical gradient-following algorithms for connection
 Sutton and Barto, 2018, "Reinforcement Learning: An Introduction", sections 13.3 and 13.4
 
     python algos/reinforce.py --env CartPole-v1
-    python algos/reinforce.py --env InvertedPendulum-v5 --total-steps 4e5 --lr 1.5e-3 --critic-lr 5e-3
+    python algos/reinforce.py --env InvertedPendulum-v5 --total-steps 4e5 --critic-lr 5e-3
 
 Departures from the book: one Adam step an episode; no gamma^t unless --discount-gradient, as it all but
 ignores late steps; the rate is annealed; observations and rewards are normalised; a time limit bootstraps
@@ -37,10 +37,10 @@ else:  # installed, or copied into a package
 @dataclass(kw_only=True)
 class Args(common.RunArgs):
     env: common.EnvSource = "CartPole-v1"  # a Gymnasium id, or module:name
-    total_steps: common.Size = 60_000  # environment steps, summed over all copies
+    total_steps: common.Size = 100_000  # environment steps, summed over all copies
     hidden: common.Sizes = (64, 64)  # widths of the hidden layers
     initial_std: common.Positive = 1.0  # a Gaussian policy's first spread, where actions span -1 to 1
-    lr: common.NonNegative = 3e-3  # the actor's learning rate
+    lr: common.NonNegative = 1.5e-3  # the actor's learning rate
     critic_lr: common.NonNegative = 3e-3  # the critic's learning rate
     anneal_lr: bool = True  # lower the rate linearly to 0 over the run
     gamma: common.Fraction = 0.99  # discount
