@@ -59,11 +59,10 @@ def check(args: Args) -> None:
     require(sys.platform == "linux", "speed.py needs Linux, to pin a core and to read peak memory")
     require(min(args.rounds, args.seeds) >= 1, "--rounds and --seeds must be at least 1")
     require(0 < args.scale < math.inf, f"--scale must be a number above 0, not {args.scale}")
-    if args.device == "cuda":  # or Stable-Baselines3 would quietly use the CPU
-        require(
-            {*args.parts} <= {"throughput", "compiling"}, "--device cuda needs --parts throughput compiling"
-        )
-        require(torch.cuda.is_available(), "--device cuda is not available here")
+    if args.device == "cuda":
+        other_parts = {*args.parts} - {"throughput", "compiling"}
+        require(not other_parts, "--device cuda needs --parts throughput, compiling or both")
+        require(torch.cuda.is_available(), "--device cuda is not available here")  # SB3 would use the CPU
     cores = sorted(os.sched_getaffinity(0))
     require(args.core in (None, *cores), f"--core must be one of {cores}, not {args.core}")
     names = dict.fromkeys(name for part in args.parts for name in PARTS[part].cases)

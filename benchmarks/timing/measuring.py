@@ -33,7 +33,7 @@ def measure(job: Job, core: int) -> Job:
         process = subprocess.run(
             worker,
             cwd=folder,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "JAX_PLATFORMS": job.get("device", "cpu")},
+            env=os.environ | {"OMP_NUM_THREADS": "1", "JAX_PLATFORMS": job["device"]},
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
             capture_output=True,
             text=True,

@@ -48,10 +48,6 @@ def compiled(job: Job) -> Job:
     return job | {"library": "compiled", "flags": [*job["flags"], "--compile"]}
 
 
-def on_device(job: Job, device: str) -> Job:
-    return job if device == "cpu" else job | {"device": device}
-
-
 def throughput_jobs(case: Throughput, seed: int, args: Args) -> list[Job]:
     steps = max(round(case.steps * args.scale / case.period), 1) * case.period
     total = case.warm_up + steps + 1  # the clock stops as that last step begins
@@ -139,7 +135,7 @@ def plan(part: str, args: Args) -> list[list[Job]]:
                 source = source_hash(script_path(case.script))
                 label = {"part": part, "case": name, "env": case.env, "seed": seed, "source_hash": source}
                 own = [
-                    label | on_device(job, args.device)
+                    label | job | {"device": args.device}
                     for job in PARTS[part].jobs(case, seed, args)
                     if job["library"] in args.libraries
                 ]

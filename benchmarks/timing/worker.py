@@ -185,8 +185,7 @@ def train_ours(job: dict[str, Any], meter: Meter) -> None:
         meter.time_steps(common.Envs, job["copies"])
     if "threshold" in job:
         meter.judge_ours(common.Run)
-    sys.argv = [str(HOME / "algos" / f"{job['script']}.py"), *job["flags"]]
-    sys.argv += ["--device", job.get("device", "cpu")]
+    sys.argv = [str(HOME / "algos" / f"{job['script']}.py"), *job["flags"], "--device", job["device"]]
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
@@ -216,8 +215,8 @@ def build_peer(job: dict[str, Any]) -> Any:
         noise = importlib.import_module("stable_baselines3.common.noise").NormalActionNoise
         zeros = 0 * envs.action_space.high
         settings["action_noise"] = noise(zeros, zeros + std)
-    policy, device = settings.pop("policy", "MlpPolicy"), job.get("device", "cpu")
-    return algorithm(policy, envs, seed=job["seed"], device=device, **settings)
+    policy = settings.pop("policy", "MlpPolicy")
+    return algorithm(policy, envs, seed=job["seed"], device=job["device"], **settings)
 
 
 def train_peer(job: dict[str, Any], meter: Meter) -> None:

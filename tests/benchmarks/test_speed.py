@@ -307,7 +307,7 @@ def test_training_leaves_out_the_start_the_evaluations_and_the_checkpoints(monke
 
     monkeypatch.setattr(subprocess, "run", run)
     monkeypatch.setattr(measuring, "time", SimpleNamespace(monotonic=lambda: 1))
-    solution = measuring.measure({}, 0)["solution"]
+    solution = measuring.measure({"device": "cpu"}, 0)["solution"]
     assert solution == {"step": 16, "seconds": 19, "without_evaluations": 15, "training": 11}
 
 
